@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --constraint constraints.txt
+
+export UV_PYTHON_DOWNLOADS := never
+export NO_GCE_CHECK := true
+
+.PHONY: install demo test test-tpu-compiler lint format constraints
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(INSTALL) --python .venv --editable '.[test]'
+	@touch $@
+
+demo: install
+	$(BIN)/calm quickstart --out runs/demo
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# libtpu looks for a cloud when it loads, so it gets its own environment and, if possible, no network.
+.venv-tpu/.installed: .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python .venv .venv-tpu
+	$(INSTALL) --python .venv-tpu --editable '.[test,tpu]'
+	@touch $@
+
+test-tpu-compiler: .venv-tpu/.installed
+	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-4 \
+	$$(unshare -n true 2>/dev/null && echo unshare -n) .venv-tpu/bin/pytest tests/test_tpu_compiler.py
+
+lint: install
+	$(INSTALL) --python .venv --editable '.[lint]'
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(INSTALL) --python .venv --editable '.[lint]'
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+constraints: install
+	$(BIN)/uv pip compile pyproject.toml --extra test --extra lint --universal --python-version 3.11 \
+	--upgrade --quiet --no-annotate --no-header --output-file constraints.txt

@@ -1,0 +1,68 @@
+"""Continuous Autoregressive Language Models in JAX.
+
+`__all__` is the public interface, and everything else in the package is private. Each name is
+imported when it is first used, so `import calm_jax` does not load JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from calm_jax.core.types import Posterior
+    from calm_jax.decode import Generation, Output, generate
+    from calm_jax.errors import InputError
+    from calm_jax.eval.brier import brier, brier_lm
+    from calm_jax.heads import EnergyHead, EnergyHeadConfig
+    from calm_jax.io.load import Loaded, load
+    from calm_jax.kernels.energy_loss import energy_loss
+    from calm_jax.layers.backbone import Backbone, BackboneConfig
+    from calm_jax.models import Autoencoder, AutoencoderConfig, Calm, CalmConfig
+    from calm_jax.text.tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "core.types": ["Posterior"],
+    "decode": ["Generation", "Output", "generate"],
+    "errors": ["InputError"],
+    "eval.brier": ["brier", "brier_lm"],
+    "heads": ["EnergyHead", "EnergyHeadConfig"],
+    "io.load": ["Loaded", "load"],
+    "kernels.energy_loss": ["energy_loss"],
+    "layers.backbone": ["Backbone", "BackboneConfig"],
+    "models": ["Autoencoder", "AutoencoderConfig", "Calm", "CalmConfig"],
+    "text.tokenizer": ["Tokenizer"],
+}
+
+__all__ = [
+    "Autoencoder",
+    "AutoencoderConfig",
+    "Backbone",
+    "BackboneConfig",
+    "Calm",
+    "CalmConfig",
+    "EnergyHead",
+    "EnergyHeadConfig",
+    "Generation",
+    "InputError",
+    "Loaded",
+    "Output",
+    "Posterior",
+    "Tokenizer",
+    "brier",
+    "brier_lm",
+    "energy_loss",
+    "generate",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

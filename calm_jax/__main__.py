@@ -1,0 +1,3 @@
+from calm_jax.cli import main
+
+main()

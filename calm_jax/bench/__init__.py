@@ -1,0 +1,1 @@
+"""Benchmarks. Each times its contenders warm and interleaved, in one process."""

@@ -1,0 +1,7 @@
+"""The keys and values that attention has seen."""
+
+from calm_jax.cache.base import AnyCache, Cache
+from calm_jax.cache.branches import Branches
+from calm_jax.cache.exact import ExactCache
+
+__all__ = ["AnyCache", "Branches", "Cache", "ExactCache"]

@@ -1,0 +1,49 @@
+"""The `calm` command. A command imports JAX only once it runs, so that `--help` is instant."""
+
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from calm_jax.cli import bench, doctor, evaluate, generate, prepare, quickstart, train
+from calm_jax.cli.output import printable
+from calm_jax.cli.runtime import reuse_freed_memory
+from calm_jax.errors import InputError, TrainingError
+
+app = typer.Typer(
+    help="Train, evaluate and sample Continuous Autoregressive Language Models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("quickstart")(quickstart.command)
+app.command("prepare")(prepare.command)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("generate")(generate.command)
+app.add_typer(bench.app, name="bench")
+app.command("doctor")(doctor.command)
+
+
+@app.callback()
+def _before_command(context: typer.Context) -> None:
+    if context.invoked_subcommand != "prepare":  # its threads need an arena each
+        reuse_freed_memory()
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    print(printable(f"Error: {error}"), file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="calm")
+    except (InputError, PermissionError, NotADirectoryError) as error:
+        _fail(error, 2)
+    except (TrainingError, OSError) as error:
+        _fail(error, 1)

@@ -1,0 +1,52 @@
+"""`calm doctor`"""
+
+import platform
+
+from calm_jax.cli import options
+from calm_jax.cli.output import report
+
+_LIBRARIES = "calm-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers"
+
+
+def command(as_json: options.Json = False) -> None:
+    """Show the devices, the versions, and the kernels that training will use, and try those."""
+    import importlib.metadata
+
+    import jax
+    import numpy as np
+
+    from calm_jax.core.types import compute_dtype
+    from calm_jax.kernels.energy_loss import best_implementation, energy_loss
+
+    samples, (mean, log_std), noise = (
+        jax.device_put(np.random.default_rng(seed).normal(size=shape).astype(np.float32))
+        for seed, shape in enumerate([(8, 64, 128), (2, 64, 128), (100, 128)])
+    )
+    kernel = best_implementation()
+    ours, exact = (
+        jax.jit(
+            jax.grad(lambda x, i=i: energy_loss(x, mean, log_std, noise, implementation=i).sum())
+        )(samples)
+        for i in (kernel, "reference")
+    )
+    error = float(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    device = jax.devices()[0]
+    result = {
+        "platform": device.platform,
+        "device": device.device_kind,
+        "devices": jax.device_count(),
+        "dtype": compute_dtype().name,
+        "kernels": {"energy_loss": kernel},
+        "kernel_error": error,
+        "ok": error < 1e-3,
+        "versions": {"python": platform.python_version(), **versions},
+    }
+    verdict = "agrees with" if result["ok"] else "DIFFERS FROM"
+    lines = [
+        f"Devices      {jax.device_count()} × {device.device_kind}, computing in {result['dtype']}",
+        f"Energy loss  {kernel}; its gradient {verdict} the reference (error {error:.0e})",
+        f"Versions     Python {platform.python_version()}",
+        *(f"             {name} {version}" for name, version in versions.items()),
+    ]
+    report(result, "\n".join(lines), as_json)

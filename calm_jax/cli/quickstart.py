@@ -1,0 +1,60 @@
+"""`calm quickstart`"""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from calm_jax.cli import options
+from calm_jax.cli.output import describe_brier, describe_reconstruction, report
+
+
+def _next_commands(result: dict[str, Any], out: Path) -> list[str]:
+    # After `make demo` the environment is not active, so `calm` alone would not be found.
+    script = sys.argv[0]
+    program = [sys.executable, "-m", "calm_jax"] if script.endswith(".py") else [script]
+    program = ["calm"] if shutil.which("calm") == script else program
+    data, longer = ["--data", result["data"]], str(out / "calm-longer")
+    commands = [
+        ["generate", result["calm"], "--prompt", "import os"],
+        ["eval", result["calm"], *data],
+        ["train", "tiny-calm", *data, "--autoencoder", result["autoencoder"], "--out", longer],
+        ["prepare", "YOUR_TEXT", "--out", str(out / "your-data")],
+    ]
+    return [shlex.join(program + arguments) for arguments in commands]
+
+
+def command(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")] = Path("runs/demo"),
+    steps: Annotated[
+        int, Option(min=1, metavar="N", help="CALM's steps. The autoencoder takes half as many.")
+    ] = 1500,
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="Windows in a step.")] = 8,
+    seed: options.Seed = 0,
+    dtype: options.Dtype = None,
+    mesh: options.Mesh = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train, score and sample a tiny CALM model on Python's own standard library."""
+    from calm_jax.core.mesh import make_mesh
+    from calm_jax.quickstart import quickstart
+
+    result = quickstart(
+        out,
+        make_mesh(mesh),
+        steps=steps,
+        seed=seed,
+        batch_size=batch_size,
+        dtype=dtype and dtype.value,
+    )
+    sections = [
+        describe_reconstruction(result),
+        describe_brier(result),
+        "A sample, which is mostly noise at this size:\n" + result["prompt"] + result["sample"],
+        f"Learning curves: {result['plot']}",
+        "\n  ".join(["Next:", *_next_commands(result, out)]),
+    ]
+    report(result, "\n" + "\n\n".join(sections), as_json)

@@ -1,0 +1,23 @@
+"""Settings of the whole process, which a command may make and a library may not."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def reuse_freed_memory() -> None:
+    """Call before importing JAX.
+
+    XLA:CPU allocates a program's scratch memory on every call. By default glibc hands so large a
+    block back to the kernel, and faulting it in again takes a third of a small training step.
+    """
+    has_plugin = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not has_plugin
+    if on_cpu and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)  # other arenas hold at most 64 MB
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,1 @@
+"""Array types, the device mesh and the sharding rules."""

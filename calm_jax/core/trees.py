@@ -1,0 +1,37 @@
+"""A pytree's arrays under dotted names, the form in which they are stored."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from calm_jax.errors import InputError
+
+Tree = TypeVar("Tree")
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """For example `{"backbone.layers.attention.queries.weight": …}`, in the order of the leaves."""
+
+    def name(path: Any) -> str:
+        words = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        return ".".join(word for word in words if word != "value")  # wrappers' own attribute
+
+    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def with_arrays(template: Tree, arrays: Mapping[str, Any]) -> Tree:
+    """`template` with each leaf replaced by the array of its name, which must have its shape."""
+    wanted = named_arrays(template)
+    if unmatched := sorted(wanted.keys() ^ arrays.keys()):
+        raise InputError(f"The weights and the config disagree on whether {unmatched[0]} exists.")
+    for name, leaf in wanted.items():
+        if arrays[name].shape != leaf.shape:
+            raise InputError(
+                f"{name} has the shape {arrays[name].shape}, and the config implies {leaf.shape}."
+            )
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
+
+
+def count_elements(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,21 @@
+"""Array types that several layers share."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+
+class Posterior(NamedTuple):
+    """A diagonal Gaussian over each block's latent vector."""
+
+    mean: Float[Array, "*blocks l"]
+    log_std: Float[Array, "*blocks l"]
+
+
+def compute_dtype(dtype: DTypeLike | None = None) -> jnp.dtype:
+    """`dtype`, or by default float32 on a CPU and bfloat16 on an accelerator."""
+    default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    return jnp.dtype(default if dtype is None else dtype)

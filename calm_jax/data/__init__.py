@@ -1,0 +1,1 @@
+"""Token shards: preparing them, and reading them for training and evaluation."""

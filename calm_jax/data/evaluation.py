@@ -1,0 +1,41 @@
+"""The tokens to evaluate on, from a prepared folder or straight from text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from calm_jax.data.prepare import read_pieces, tokenize
+from calm_jax.data.shards import MANIFEST, Corpus
+from calm_jax.errors import InputError
+from calm_jax.text.files import find_files
+from calm_jax.text.readers import Reader
+from calm_jax.text.tokenizer import Tokenizer
+
+MAX_TOKENS = 2**26  # they are held in memory
+
+
+def evaluation_tokens(
+    inputs: Sequence[str], tokenizer: Tokenizer, model: str, reader: Reader, limit: int | None
+) -> tuple[np.ndarray, str]:
+    """The first `limit` tokens of `inputs`, and what they are: "valid", "train" or "text"."""
+    stop = min(limit or MAX_TOKENS + 1, MAX_TOKENS + 1)
+    if any(MANIFEST.is_in(Path(name)) for name in inputs):
+        if len(inputs) > 1:
+            raise InputError("Give --data one prepared folder, or else text alone.")
+        corpus = Corpus.open(Path(inputs[0]))
+        tokenizer.require_same(corpus.tokenizer, model, inputs[0])
+        source, split = ("valid", corpus.valid) if len(corpus.valid) else ("train", corpus.train)
+        tokens = split[:stop]
+    else:
+        parts, count = [np.empty(0, np.int32)], 0
+        for _, part in tokenize(read_pieces(find_files(inputs), reader), tokenizer):
+            parts.append(part.astype(np.int32))
+            if (count := count + len(part)) >= stop:
+                break
+        source, tokens = "text", np.concatenate(parts)[:stop]
+    if not len(tokens):
+        raise InputError(f"{', '.join(inputs)} holds no text.")
+    if len(tokens) > MAX_TOKENS:
+        raise InputError(f"The data has over {MAX_TOKENS:,} tokens. Limit it with --max-windows.")
+    return tokens, source

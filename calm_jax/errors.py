@@ -1,0 +1,11 @@
+"""The errors that a user can act on."""
+
+__all__ = ["InputError", "TrainingError"]
+
+
+class InputError(ValueError):
+    """A file, option or config is wrong. The message names the cause and the remedy."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on. Its checkpoints are intact."""

@@ -1,0 +1,1 @@
+"""Stored models: our runs, and checkpoints in the original's format."""

@@ -1,0 +1,59 @@
+"""One entry point for every stored model."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from calm_jax.core.trees import with_arrays
+from calm_jax.core.types import compute_dtype
+from calm_jax.errors import InputError
+from calm_jax.io import original, run
+from calm_jax.io.stored import Stored, abstract_model
+from calm_jax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A model ready for inference.
+
+    Attributes:
+        model: An `Autoencoder` or a `Calm`.
+        tokenizer: The tokenizer that it trained with.
+        window: The tokens in a training window, where the checkpoint records that.
+    """
+
+    model: Any
+    tokenizer: Tokenizer
+    window: int | None
+
+
+def load(path: str | Path, *, dtype: DTypeLike | None = None) -> Loaded:
+    """Loads a run's last checkpoint, or a checkpoint in the original's format.
+
+    Neither needs PyTorch, and no code in a checkpoint is run.
+
+    Args:
+        dtype: For weights and computation. By default float32 on a CPU, and bfloat16 elsewhere.
+    """
+    folder, dtype = Path(path).expanduser(), compute_dtype(dtype)
+    stored = read_stored(folder)
+    arrays = {name: np.asarray(array, dtype, "C") for name, array in stored.arrays.items()}
+    model = with_arrays(abstract_model(stored.config, stored.autoencoder, dtype), arrays)
+    tokenizer = Tokenizer.open(folder)
+    return Loaded(jax.device_put(model.unstacked()), tokenizer, stored.window)
+
+
+def read_stored(folder: Path) -> Stored:
+    if run.MANIFEST.is_in(folder):
+        return run.read_run(folder)
+    if (folder / original.CONFIG_NAME).is_file():
+        return original.read_original(folder)
+    marks = run.MANIFEST.name, original.CONFIG_NAME
+    inside = sorted(str(file.parent) for mark in marks for file in folder.glob(f"*/{mark}"))
+    cause = f"has neither {' nor '.join(marks)}" if folder.exists() else "does not exist"
+    remedy = f"Did you mean {' or '.join(inside[:3])}?" if inside else "Give a run's folder."
+    raise InputError(f"The model {folder} {cause}. {remedy}")

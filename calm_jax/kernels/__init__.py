@@ -1,0 +1,1 @@
+"""Hot operations, a folder each: `api` chooses among a reference and the tuned forms."""

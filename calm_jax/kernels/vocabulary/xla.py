@@ -1,0 +1,105 @@
+"""Reductions over `hidden @ table.T` that hold only a chunk of its columns at once.
+
+Chunks cut the vocabulary and not the rows, so a batch that is split over devices stays split.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+CHUNK = 4096
+
+
+def _fold(visit: Callable[..., Any], state: Any, hidden: Array, table: Array, chunk: int) -> Any:
+    """Folds `visit(state, logits, ids, rows)` over the chunks; `rows` is that part of the table."""
+    count = -(-len(table) // chunk)
+    size = -(-len(table) // count)
+    if count > 1:
+        size = min(-(-size // 128) * 128, chunk)  # whole tiles
+
+    def step(index: Any, state: Any) -> Any:
+        # The last chunk overlaps the one before it, and the repeated entries are masked.
+        start = jnp.minimum(index * size, len(table) - size)
+        rows = lax.dynamic_slice_in_dim(table, start, size).astype(hidden.dtype)
+        logits = jnp.einsum("...d,vd->...v", hidden, rows, preferred_element_type=jnp.float32)
+        ids = start + jnp.arange(size)
+        if len(table) % size:
+            logits = jnp.where(ids >= index * size, logits, -jnp.inf)
+        return visit(state, logits, ids, rows)
+
+    return step(0, state) if count == 1 else lax.fori_loop(0, -(-len(table) // size), step, state)
+
+
+def argmax(
+    hidden: Float[Array, "*rows d"], table: Float[Array, "v d"], *, chunk: int = CHUNK
+) -> Int[Array, "*rows"]:
+    """`jnp.argmax(hidden @ table.T, axis=-1)`, ties going to the lowest id."""
+    chex.assert_shape(table, (None, hidden.shape[-1]))
+
+    def visit(state: tuple[Array, Array], logits: Array, ids: Array, _: Array) -> Any:
+        top = logits.max(-1)
+        winner = ids[0] + logits.argmax(-1)
+        return jnp.maximum(top, state[0]), jnp.where(top > state[0], winner, state[1])
+
+    rows = hidden.shape[:-1]
+    start = jnp.full(rows, -jnp.inf, jnp.float32), jnp.zeros(rows, jnp.int32)
+    return _fold(visit, start, hidden, table, chunk)[1]
+
+
+def cross_entropy(
+    hidden: Float[Array, "*rows d"],
+    table: Float[Array, "v d"],
+    targets: Int[Array, "*rows"],
+    *,
+    chunk: int = CHUNK,
+) -> Float[Array, "*rows"]:
+    """−log softmax(hidden @ table.T)[target] for each row, in float32.
+
+    The backward pass computes each chunk's logits again instead of storing them.
+    """
+    chex.assert_shape(table, (None, hidden.shape[-1]))
+    chex.assert_shape(targets, hidden.shape[:-1])
+    return _cross_entropy(hidden, table, targets, chunk)
+
+
+def _forward(hidden: Array, table: Array, targets: Array, chunk: int) -> tuple[Array, Any]:
+    def visit(total: Array, logits: Array, *_: Array) -> Array:
+        return jnp.logaddexp(total, jax.nn.logsumexp(logits, -1))
+
+    log_total = _fold(visit, jnp.full(targets.shape, -jnp.inf, jnp.float32), hidden, table, chunk)
+    wanted = table[targets].astype(hidden.dtype).astype(jnp.float32)
+    return log_total - jnp.sum(hidden * wanted, -1), (hidden, table, targets, log_total)
+
+
+def _backward(chunk: int, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
+    hidden, table, targets, log_total = saved
+
+    def visit(state: tuple[Array, Array], logits: Array, ids: Array, rows: Array) -> Any:
+        is_target = (ids == targets[..., None]) & (logits > -jnp.inf)
+        error = cotangent[..., None] * (jnp.exp(logits - log_total[..., None]) - is_target)
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        d_hidden = state[0] + product("...v,vd->...d", error.astype(rows.dtype), rows)
+        # The barrier keeps XLA:CPU from folding the transpose into the errors, which it would copy.
+        d_rows = lax.optimization_barrier(
+            product("...d,...v->dv", hidden, error.astype(rows.dtype))
+        ).T
+        d_rows += lax.dynamic_slice_in_dim(state[1], ids[0], len(ids))
+        return d_hidden, lax.dynamic_update_slice_in_dim(state[1], d_rows, ids[0], 0)
+
+    zeros = jnp.zeros_like(hidden, jnp.float32), jnp.zeros_like(table, jnp.float32)
+    d_hidden, d_table = _fold(visit, zeros, hidden, table, chunk)
+    return d_hidden.astype(hidden.dtype), d_table.astype(table.dtype), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _cross_entropy(hidden: Array, table: Array, targets: Array, chunk: int) -> Array:
+    return _forward(hidden, table, targets, chunk)[0]
+
+
+_cross_entropy.defvjp(_forward, _backward)

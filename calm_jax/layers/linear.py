@@ -1,0 +1,51 @@
+"""Layers that are little more than their weights."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from calm_jax.weights import Dense, Weight
+
+INIT_STD = 0.02
+
+
+def _normal(rows: int, columns: int, std: float, rngs: nnx.Rngs) -> Weight:
+    return Dense(std * jax.random.normal(rngs.params(), (rows, columns), jnp.float32))
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool = True, std: float = INIT_STD, rngs: nnx.Rngs
+    ) -> None:
+        self.weight = _normal(inputs, outputs, std, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = self.weight.matmul(x)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    """Token vectors. Its `dtype` is the one in which the layers after it compute."""
+
+    def __init__(self, vocab_size: int, width: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.weight = _normal(vocab_size, width, INIT_STD, rngs)
+        self.dtype = jnp.dtype(dtype)
+
+    def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
+        # Casting after the look-up lets a frequent token's gradients add up in float32.
+        return self.weight.take(tokens).astype(self.dtype)
+
+
+class GatedMlp(nnx.Module):
+    """down(silu(gate x) · up x), without biases."""
+
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
+        self.gate = Linear(width, hidden, bias=False, rngs=rngs)
+        self.up = Linear(width, hidden, bias=False, rngs=rngs)
+        self.down = Linear(hidden, width, bias=False, rngs=rngs)
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))

@@ -1,0 +1,9 @@
+"""The autoencoder and the language models."""
+
+from calm_jax.models.autoencoder import Autoencoder, AutoencoderConfig
+from calm_jax.models.base import LanguageModel
+from calm_jax.models.calm import Calm, CalmConfig
+
+MODELS = {config.kind: config for config in (AutoencoderConfig, CalmConfig)}
+
+__all__ = ["MODELS", "Autoencoder", "AutoencoderConfig", "Calm", "CalmConfig", "LanguageModel"]

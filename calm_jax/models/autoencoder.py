@@ -1,0 +1,171 @@
+"""The robust autoencoder: K tokens to one vector and back. Blocks never see each other."""
+
+import dataclasses
+from typing import Annotated, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from calm_jax.config import Bound, Config, Count, Fraction, NonNegative, Positive
+from calm_jax.core.types import Posterior
+from calm_jax.kernels import vocabulary
+from calm_jax.layers.linear import Embedding, GatedMlp, Linear
+from calm_jax.layers.norms import RmsNorm
+from calm_jax.models.base import into_blocks
+
+# Half of the layers work on tokens and half on blocks.
+_Even = Annotated[int, Bound(lambda n: n >= 0 and n % 2 == 0, "even")]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AutoencoderConfig(Config):
+    """The defaults are the paper's."""
+
+    kind: ClassVar[str] = "autoencoder"
+
+    vocab_size: Count = 128_257
+    block_size: Count = 4  # K
+    latent_size: Count = 128  # l
+    width: Count = 512
+    feed_forward: Count = 1280
+    encoder_layers: _Even = 2
+    decoder_layers: _Even = 2
+    token_dropout: Fraction = 0.15
+    latent_dropout: Fraction = 0.15
+    kl_weight: NonNegative = 0.001  # β
+    kl_floor: NonNegative = 0.5  # λ
+    norm_eps: Positive = 1e-6
+
+    def build(self, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Autoencoder":
+        return Autoencoder(self, dtype=dtype, rngs=rngs)
+
+
+class Corruption(NamedTuple):
+    """The random draws of one training loss."""
+
+    keep_tokens: Bool[Array, "*batch n*k"]
+    noise: Float[Array, "*batch n l"]
+    keep_latents: Bool[Array, "*batch n l"]
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: AutoencoderConfig, *, rngs: nnx.Rngs) -> None:
+        self.norm = RmsNorm(config.width, config.norm_eps)
+        self.mlp = GatedMlp(config.width, config.feed_forward, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return x + self.mlp(self.norm(x))
+
+
+class Stage(nnx.List[Layer]):
+    def __call__(self, x: Array) -> Array:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+def _stage(config: AutoencoderConfig, layers: int, rngs: nnx.Rngs) -> Stage:
+    return Stage([Layer(config, rngs=rngs) for _ in range(layers // 2)])
+
+
+class Encoder(nnx.Module):
+    def __init__(self, config: AutoencoderConfig, *, rngs: nnx.Rngs) -> None:
+        self.token_layers = _stage(config, config.encoder_layers, rngs)
+        self.squeeze = Linear(config.block_size * config.width, config.width, rngs=rngs)
+        self.block_layers = _stage(config, config.encoder_layers, rngs)
+        self.norm = RmsNorm(config.width, config.norm_eps)
+        self.to_latent = Linear(config.width, 2 * config.latent_size, rngs=rngs)
+
+    def __call__(self, x: Float[Array, "*blocks k width"]) -> Posterior:
+        x = self.squeeze(self.token_layers(x).reshape(*x.shape[:-2], -1))
+        moments = self.to_latent(self.norm(self.block_layers(x)))
+        return Posterior(*jnp.split(moments.astype(jnp.float32), 2, axis=-1))
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: AutoencoderConfig, *, rngs: nnx.Rngs) -> None:
+        self.from_latent = Linear(config.latent_size, config.width, rngs=rngs)
+        self.block_layers = _stage(config, config.decoder_layers, rngs)
+        self.expand = Linear(config.width, config.block_size * config.width, rngs=rngs)
+        self.token_layers = _stage(config, config.decoder_layers, rngs)
+        self.norm = RmsNorm(config.width, config.norm_eps)
+
+    def __call__(self, z: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k width"]:
+        x = self.block_layers(self.from_latent(z))
+        x = self.expand(x).reshape(*x.shape[:-1], -1, x.shape[-1])
+        return self.norm(self.token_layers(x))
+
+
+class Autoencoder(nnx.Module):
+    """A variational autoencoder over blocks of K tokens. The decoder reuses the embedding.
+
+    Parameters are float32, and `dtype` is what the layers compute in.
+
+    >>> config = AutoencoderConfig(vocab_size=50, latent_size=8, width=16, feed_forward=32)
+    >>> model = Autoencoder(config, rngs=nnx.Rngs(0))
+    >>> posterior = model.encode(jnp.arange(12))
+    >>> posterior.mean.shape, model.decode(posterior.mean).shape
+    ((3, 8), (3, 4))
+    """
+
+    def __init__(
+        self, config: AutoencoderConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        self.config = config
+        self.embedding = Embedding(config.vocab_size, config.width, dtype=dtype, rngs=rngs)
+        self.encoder = Encoder(config, rngs=rngs)
+        self.decoder = Decoder(config, rngs=rngs)
+
+    def encode(self, tokens: Int[Array, "*batch n*k"]) -> Posterior:
+        """The posterior of each of the `n` blocks."""
+        return self.encoder(self.embedding(into_blocks(tokens, self.config.block_size)))
+
+    def decode(self, latents: Float[Array, "*blocks l"]) -> Int[Array, "*blocks k"]:
+        """The likeliest token at each position, found without the full logits."""
+        return vocabulary.argmax(self._states(latents), self.embedding.weight.materialize())
+
+    def logits(self, latents: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k vocab"]:
+        """The decoder's full logits, for analysis."""
+        return self.embedding.weight.matmul(self._states(latents), transposed=True)
+
+    def corruption(self, key: PRNGKeyArray, tokens: Int[Array, "*batch n*k"]) -> Corruption:
+        """Draws the noise and both dropout masks for `loss`."""
+        config = self.config
+        latent_shape = *into_blocks(tokens, config.block_size).shape[:-1], config.latent_size
+        token_key, noise_key, latent_key = jax.random.split(key, 3)
+        return Corruption(
+            jax.random.bernoulli(token_key, 1 - config.token_dropout, tokens.shape),
+            jax.random.normal(noise_key, latent_shape),
+            jax.random.bernoulli(latent_key, 1 - config.latent_dropout, latent_shape),
+        )
+
+    def loss(
+        self, tokens: Int[Array, "*batch n*k"], corruption: Corruption
+    ) -> tuple[Float[Array, "*batch n"], dict[str, Float[Array, "*batch n"]]]:
+        """Each block's Σₖ cross-entropy + β Σⱼ max(λ, KLⱼ), and its parts by name."""
+        config = self.config
+        mean, log_std = self.encode(jnp.where(corruption.keep_tokens, tokens, 0))
+        std = jnp.exp(log_std)
+        latents = (mean + std * corruption.noise) / (1 - config.latent_dropout)
+        cross_entropy = vocabulary.cross_entropy(
+            self._states(jnp.where(corruption.keep_latents, latents, 0)),
+            self.embedding.weight.materialize(),
+            into_blocks(tokens, config.block_size),
+        )
+        kl = (mean**2 + std**2 - 1) / 2 - log_std
+        loss = cross_entropy.sum(-1) + config.kl_weight * jnp.maximum(kl, config.kl_floor).sum(-1)
+        return loss, {
+            "cross_entropy": cross_entropy.mean(-1),
+            "kl": kl.sum(-1),
+            "std": std.mean(-1),
+        }
+
+    def unstacked(self) -> Self:
+        """Itself, for it stacks no layers."""
+        return self
+
+    def _states(self, latents: Array) -> Array:
+        return self.decoder(latents.astype(self.embedding.dtype))

@@ -1,0 +1,62 @@
+"""The interface of a language model. Generation and BrierLM are written against it alone."""
+
+from typing import Protocol
+
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.errors import InputError
+from calm_jax.text.packing import Packing
+
+
+class LanguageModel(Protocol):
+    """Something that extends a cache with known tokens and draws the next block."""
+
+    @property
+    def block_size(self) -> int:
+        """K, the tokens in a block."""
+
+    @property
+    def context(self) -> int:
+        """The most tokens that it can hold."""
+
+    @property
+    def packing(self) -> Packing:
+        """How its training text was laid out in blocks."""
+
+    def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
+        """Room for `blocks` blocks in each of `batch` sequences."""
+
+    def extend(
+        self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n*k"]
+    ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
+        """The state after each of the `n` blocks, and the caches with those blocks in them."""
+
+    def draw(
+        self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
+    ) -> Int[Array, "n *positions k"]:
+        """`n` independent draws, at temperature 1, of the block after each state."""
+
+
+def require_whole_blocks(length: int, block_size: int, what: str = "The sequence") -> None:
+    if length % block_size:
+        raise InputError(
+            f"{what} of {length} tokens is not a multiple of the block size, K = {block_size}. "
+            f"Use {max(length // block_size, 1) * block_size}, for example."
+        )
+
+
+def into_blocks(tokens: Int[Array, "*batch n*k"], block_size: int) -> Int[Array, "*batch n k"]:
+    *batch, length = tokens.shape
+    require_whole_blocks(length, block_size)
+    return tokens.reshape(*batch, length // block_size, block_size)
+
+
+def require_window(window: int, block_size: int, context: int) -> None:
+    """A language model's window has a block of context and at least one to predict."""
+    require_whole_blocks(window, block_size, "The window")
+    if not 2 * block_size <= window <= context:
+        raise InputError(
+            f"The window of {window} tokens must lie between two blocks ({2 * block_size}) and "
+            f"the model's context ({context})."
+        )

@@ -1,0 +1,45 @@
+"""Progress and warnings, on stderr."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from rich import progress as bars
+from rich.console import Console
+
+# Paths and models' text pass through here, so nothing is read as markup.
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_LINE_EVERY = 10.0  # seconds, where there is no terminal to redraw a bar on
+
+
+def warn(message: str) -> None:
+    stderr.print(f"Warning: {message}", style="yellow")
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count, note="")`. Shows a bar with the time left, or lines in a log."""
+    bar = bars.Progress(
+        bars.TextColumn(title, markup=False),
+        bars.BarColumn(bar_width=24),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        console=stderr,
+        disable=not stderr.is_terminal,
+    )
+    bar.add_task(title, total=total, completed=done, note="")
+    task, last_line = bar.tasks[0], time.monotonic()
+
+    def advance(count: int, note: str = "") -> None:
+        nonlocal last_line
+        bar.update(task.id, advance=count, note=note)
+        if bar.disable and time.monotonic() - last_line > _LINE_EVERY:
+            last_line = time.monotonic()
+            left = f" of {total:,}, {math.ceil(task.time_remaining or 0)} s left" if total else ""
+            stderr.print(f"{title}: {task.completed:,}{left}  {note}".rstrip())
+
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield advance

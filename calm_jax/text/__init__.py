@@ -1,0 +1,1 @@
+"""Text and tokens, without JAX."""

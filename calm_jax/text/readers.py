@@ -1,0 +1,200 @@
+"""Documents from text, JSON, JSON Lines, CSV and Parquet files, compressed or not."""
+
+import codecs
+import collections
+import contextlib
+import csv
+import dataclasses
+import itertools
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from xopen import xopen
+
+from calm_jax.errors import InputError
+from calm_jax.text.json_records import MAX_RECORD, Broken, json_records
+
+PIECE = 2**18  # characters; a longer document is read and tokenized in pieces
+TEXT_FIELDS = ("text", "content", "body", "document")
+
+_COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
+_HEADER_SEARCH = 20  # lines
+# Subword tokenizers join nothing across these places, so cutting there changes no token.
+_SAFE_CUTS = re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+_Records = Iterator[tuple[int, Any]]
+
+
+class Piece(NamedTuple):
+    text: str
+    starts_document: bool
+    ends_document: bool
+
+
+@dataclasses.dataclass
+class Reader:
+    """Reads files as documents: a text file is one, and so is each record of the other formats."""
+
+    text_field: str | None = None
+    encoding: str = "utf-8"
+    skip_broken: bool = False
+    skipped: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter, init=False
+    )
+
+    def __post_init__(self) -> None:
+        try:
+            self.encoding = codecs.lookup(self.encoding).name
+        except LookupError:
+            raise InputError(f"--encoding {self.encoding} is unknown; try cp1252.") from None
+
+    def pieces(self, path: Path) -> Iterator[Piece]:
+        """The documents of `path`, in pieces of at most `PIECE` characters."""
+        try:
+            for chunks in self._documents(path):
+                pieces = _cut(chunks)
+                first = next(pieces)
+                if first.ends_document and not first.text.strip():
+                    self.skipped["empty"] += 1
+                else:
+                    yield first
+                    yield from pieces
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} is not {self.encoding} text ({getattr(error, 'reason', error)}). Name its "
+                "encoding with --encoding, such as cp1252 or utf-16, or leave the file out."
+            ) from None
+        except InputError:
+            raise
+        except Exception as error:
+            # Each decompressor, and pyarrow, has error classes of its own.
+            from_library = type(error).__module__ != "builtins"
+            if not from_library and not isinstance(error, EOFError | OSError):
+                raise
+            cause = "cannot be read" if getattr(error, "errno", None) else "is cut off or damaged"
+            raise InputError(f"{path} {cause}: {error}") from None
+
+    def _documents(self, path: Path) -> Iterator[Iterable[str]]:
+        name = path.name.lower()
+        suffix = Path(Path(name).stem if name.endswith(_COMPRESSED) else name).suffix
+        if suffix == ".parquet":
+            yield from self._texts(path, "row", self._parquet(path))
+            return
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        with xopen(path, "rt", encoding=encoding, threads=0) as file:
+            if suffix in (".json", ".jsonl", ".ndjson"):
+                yield from self._texts(path, "line", json_records(file))
+            elif suffix in (".csv", ".tsv"):
+                yield from self._texts(path, "line", self._csv(path, file, suffix))
+            else:
+                yield map(_without_nul, iter(lambda: file.read(PIECE), ""))
+
+    def _texts(self, path: Path, unit: str, records: _Records) -> Iterator[list[str]]:
+        field = None
+        for number, record in records:
+            where = f"{path}, {unit} {number}"
+            if isinstance(record, dict):
+                field = field or self._require_field(where, list(record))
+                record = record.get(field, Broken(f"the record has no field {field!r}"))
+            if isinstance(record, str) and _SURROGATE.search(record):
+                record = Broken("the text has half of a UTF-16 surrogate pair")
+            if record is None or isinstance(record, str):
+                yield [record or ""]
+                continue
+            if not isinstance(record, Broken):
+                record = Broken(f"found {type(record).__name__} instead of text (see --text-field)")
+            if record.fatal:
+                raise InputError(f"{where}: {record.reason}. Mend the file.")
+            if not self.skip_broken:
+                raise InputError(f"{where}: {record.reason}. Mend it, or pass --skip-broken.")
+            self.skipped["broken"] += 1
+
+    def _find_field(self, names: list[str]) -> str | None:
+        if self.text_field in names:
+            return self.text_field
+        plain = {name.strip().lower(): name for name in reversed(names)}
+        wanted = [self.text_field.strip().lower()] if self.text_field else TEXT_FIELDS
+        return next((plain[name] for name in wanted if name in plain), None)
+
+    def _require_field(self, where: str, names: list[str]) -> str:
+        if (field := self._find_field(names)) is None:
+            found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+            raise InputError(
+                f"{where}: there is no field {self.text_field or 'text'!r}; the fields are "
+                f"{found}. Name the one that holds the text with --text-field."
+            )
+        return field
+
+    def _csv(self, path: Path, file: TextIO, suffix: str) -> _Records:
+        csv.field_size_limit(MAX_RECORD)
+        lines = map(_without_nul, iter(lambda: file.readline(MAX_RECORD), ""))
+        top = list(itertools.islice(lines, _HEADER_SEARCH))
+        if not any(line.strip() for line in top):
+            return
+        start, delimiter, header = self._csv_header(top, "\t,;|" if suffix == ".tsv" else ",;\t|")
+        column = header.index(self._require_field(f"{path}, line {start}", header))
+        rows = csv.reader(itertools.chain(top[start:], lines), delimiter=delimiter, strict=True)
+        while True:
+            number = start + rows.line_num + 1
+            try:
+                row = next(rows, None)
+            except csv.Error as error:
+                yield number, Broken(f"the quotes do not pair up ({error})", fatal=True)
+            if row is None:
+                return
+            if not any(cell.strip() for cell in row):
+                continue
+            if len(row) <= column or any(row[len(header) :]):
+                cells = f"the row has {len(row)} cells and the header {len(header)}"
+                yield number, Broken(f"{cells}; text with {delimiter!r} in it needs quotes")
+            else:
+                yield number, row[column]
+
+    def _csv_header(self, top: list[str], delimiters: str) -> tuple[int, str, list[str]]:
+        """The first line that names the text column, else the first line, with its delimiter."""
+        readings = [
+            (number, delimiter, next(csv.reader([line], delimiter=delimiter)))
+            for number, line in enumerate(top, 1)
+            for delimiter in delimiters
+            if line.strip()
+        ]
+        named = [reading for reading in readings if self._find_field(reading[2])]
+        return min(named or readings, key=lambda reading: (reading[0], -len(reading[2])))
+
+    def _parquet(self, path: Path) -> _Records:
+        import pyarrow.parquet  # slow to import
+
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(xopen(path, "rb", threads=0))
+            if path.name.lower().endswith(_COMPRESSED):  # Parquet is read from its end
+                stream, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stream, file)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            field = self._require_field(str(path), table.schema_arrow.names)
+            batches = table.iter_batches(batch_size=256, columns=[field])
+            yield from enumerate((text for b in batches for text in b[field].to_pylist()), 1)
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise UnicodeError("it has NUL characters, as binary files and UTF-16 do")
+    return text
+
+
+def _cut(chunks: Iterable[str]) -> Iterator[Piece]:
+    """Cuts one document in places that do not depend on how it was read."""
+    text, first = "", True
+    for chunk in chunks:
+        text, at = text + chunk, 0
+        while len(text) - at > PIECE:
+            cuts = (pattern.match(text, at, at + PIECE) for pattern in _SAFE_CUTS)
+            end = next((cut.end() for cut in cuts if cut), at + PIECE)
+            yield Piece(text[at:end], first, False)
+            at, first = end, False
+        text = text[at:]
+    yield Piece(text, first, True)

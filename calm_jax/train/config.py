@@ -1,0 +1,104 @@
+"""The config of a training run: presets, YAML files and overrides."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from calm_jax.config import Config, Count, Natural, flatten, from_dict, unknown_key
+from calm_jax.errors import InputError
+from calm_jax.models import MODELS, CalmConfig
+from calm_jax.train.optimizer import OptimizerConfig
+
+_PRESETS = Path(__file__).parents[1] / "configs"
+_MAX_BYTES = 2**16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataConfig(Config):
+    window: Count = 8192  # tokens
+    batch_size: Count = 256  # windows, over all devices
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(Config):
+    """The defaults are CALM-M's."""
+
+    model: Any = dataclasses.field(default=CalmConfig(), metadata={"kinds": MODELS})
+    data: DataConfig = dataclasses.field(default=DataConfig())
+    optimizer: OptimizerConfig = dataclasses.field(default=OptimizerConfig())
+    steps: Count = 250_000
+    log_every: Count = 10
+    checkpoint_every: Count = 1000
+    seed: Natural = 0
+    dtype: Literal["float32", "bfloat16"] | None = None  # by platform
+
+
+def presets() -> list[str]:
+    return sorted(file.stem for file in _PRESETS.glob("*.yaml"))
+
+
+def load_config(
+    name: str, overrides: Sequence[str] = (), *, vocab_size: int | None = None
+) -> TrainConfig:
+    """A preset or a YAML file, then `key=value` overrides.
+
+    `vocab_size` is the model's unless the config sets one.
+    """
+    raw = _read(name)
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise InputError(f"Cannot read {override!r}. An override is key=value, as in lr=1e-3.")
+        change = _parse_yaml(value, override)
+        for word in reversed(_full_key(key.strip(), raw).split(".")):
+            change = {word: change}
+        raw = _merge(raw, change)
+    defaults = {"model": {"vocab_size": vocab_size}} if vocab_size else {}
+    return from_dict(TrainConfig, _merge(defaults, raw))
+
+
+def _read(name: str) -> dict[str, Any]:
+    path = _PRESETS / f"{name}.yaml" if name in presets() else Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"{name} is neither a file nor a preset ({', '.join(presets())}).")
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is too large for a config: the limit is {_MAX_BYTES:,} bytes.")
+    raw = _parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(raw, dict):
+        raise InputError(f"{path} must hold keys and values, such as `base: tiny-calm`.")
+    if (base := raw.pop("base", None)) is None:
+        return raw
+    if base not in presets():
+        raise InputError(f"In {path}, base must be a preset: {', '.join(presets())}.")
+    return _merge(_read(base), raw)
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid YAML: {error}") from None
+
+
+def _merge(under: Any, over: Any) -> Any:
+    if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
+        return over
+    return {**under, **{key: _merge(under.get(key), value) for key, value in over.items()}}
+
+
+def _full_key(key: str, raw: dict[str, Any]) -> str:
+    """An override may give just the end of a key, such as `lr`, if only one key ends so."""
+    model = raw.get("model")
+    kind = {"kind": model["kind"]} if isinstance(model, dict) and "kind" in model else {}
+    known = flatten(from_dict(TrainConfig, {"model": kind}).to_dict())
+    matches = [name for name in known if name.endswith(f".{key}")]
+    if key in known or (not matches and "." in key):
+        return key
+    if not matches:
+        raise unknown_key(key, known)
+    if len(matches) > 1:
+        raise InputError(f"The override {key!r} could mean {' or '.join(matches)}. Write it whole.")
+    return matches[0]

@@ -1,0 +1,82 @@
+import contextlib
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+# Nothing may look for a cloud, even where libtpu is installed.
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("NO_GCE_CHECK", "true")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+from helpers import SMALL_AUTOENCODER, SMALL_CALM, write_jsonl
+
+from calm_jax.cli import main
+
+
+class Command:
+    """Runs `calm` in this process, so that JAX is imported once."""
+
+    def run(self, *arguments):
+        out, err, status = io.StringIO(), io.StringIO(), 0
+        with (
+            mock.patch.object(sys, "argv", ["calm", *map(str, arguments)]),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            try:
+                main()
+            except SystemExit as stop:
+                status = stop.code
+        return status, out.getvalue(), err.getvalue()
+
+    def __call__(self, *arguments):
+        status, out, err = self.run(*arguments, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    def refused(self, *arguments):
+        status, out, err = self.run(*arguments)
+        assert (status, out) == (2, ""), err
+        return err
+
+
+@pytest.fixture(scope="session")
+def calm():
+    return Command()
+
+
+@pytest.fixture(scope="session")
+def workshop(tmp_path_factory) -> Path:
+    return tmp_path_factory.mktemp("workshop")
+
+
+@pytest.fixture(scope="session")
+def data(calm, workshop):
+    """Documents that count upwards in words, so that all but their start is predictable."""
+    words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    starts = np.random.default_rng(0).integers(10, size=400)
+    texts = ["".join(f" {words[i % 10]}" for i in range(start, 40)) for start in starts]
+    source = write_jsonl(workshop / "counting.jsonl", texts)
+    calm("prepare", source, "--out", workshop / "data", "--vocab-size", 300)
+    return workshop / "data"
+
+
+@pytest.fixture(scope="session")
+def autoencoder_run(calm, data, workshop):
+    out = workshop / "autoencoder"
+    calm("train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 300)
+    return out
+
+
+@pytest.fixture(scope="session")
+def calm_run(calm, data, autoencoder_run, workshop):
+    out = workshop / "calm"
+    folders = "--data", data, "--autoencoder", autoencoder_run, "--out", out
+    calm("train", *SMALL_CALM, *folders, "--steps", 800, "decay_until=800")
+    return out

@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import calm_jax
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+_SMALL = "width=32", "feed_forward=48", "latent_size=8", "window=64", "warmup=10", "lr=5e-3"
+SMALL_AUTOENCODER = ("tiny-autoencoder", *_SMALL)
+SMALL_CALM = ("tiny-calm", *_SMALL, "layers=1", "blocks=1", "targets=8")
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip(f"needs the shared material {path}, which is not part of the repository")
+    return SHARED / path
+
+
+def reference(name):
+    local = Path(__file__).parent / "data" / name
+    return local if local.exists() else shared(f"reference/{name}")
+
+
+def write_jsonl(path, texts, field="text"):
+    path.write_text("".join(json.dumps({field: text}) + "\n" for text in texts))
+    return path
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def python(*arguments, devices=1, **options):
+    """A fresh interpreter on some simulated CPU devices."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def random_calm(block_size=4, vocab_size=99, heads=4, kv_heads=2, packing="paper", scale=0.3):
+    """Weights large enough that the samples depend strongly on the prefix and on the noise."""
+    sizes = {"vocab_size": vocab_size, "block_size": block_size, "latent_size": 8}
+    autoencoder = calm_jax.AutoencoderConfig(**sizes, width=16, feed_forward=24)
+    config = calm_jax.CalmConfig(
+        **sizes,
+        packing=packing,
+        backbone=calm_jax.BackboneConfig(
+            layers=2, width=24, feed_forward=32, heads=heads, kv_heads=kv_heads, max_positions=64
+        ),
+        head=calm_jax.EnergyHeadConfig(blocks=1, noise_size=6, targets=5),
+    )
+
+    def build():
+        rngs = nnx.Rngs(0)
+        return calm_jax.Calm(config, calm_jax.Autoencoder(autoencoder, rngs=rngs), rngs=rngs)
+
+    rng = np.random.default_rng(0)
+
+    def draw(path, leaf):
+        centre = "scale" in jax.tree_util.keystr(path)
+        return jax.numpy.asarray(rng.normal(centre, scale, leaf.shape), leaf.dtype)
+
+    return jax.tree.map_with_path(draw, jax.eval_shape(build))

@@ -1,0 +1,53 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from calm_jax.data.batches import training_batches
+from calm_jax.text.packing import pack
+
+EOS, PAD = 1, 2
+
+
+def batches(stream, steps, packing="documents", seed=0):
+    corpus = SimpleNamespace(train=stream, tokenizer=SimpleNamespace(eos=EOS, pad=PAD))
+    options = {"batch_size": 5, "window": 16, "packing": packing, "block_size": 4, "seed": seed}
+    return np.stack(list(training_batches(corpus, **options, steps=steps)))
+
+
+def test_pack_by_hand():
+    tokens = np.array([7, EOS, 8, 9, 10, EOS, 11])
+    packed = pack(tokens, "documents", 4, eos=EOS, pad=PAD).tolist()
+    assert packed == [7, EOS, PAD, PAD, 8, 9, 10, EOS, 11, PAD, PAD, PAD]
+    assert pack(tokens, "paper", 4, eos=EOS, pad=PAD).tolist() == [7, 8, 9, 10, 11]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
+def test_random_padding_keeps_every_token_and_uses_every_offset(size):
+    rng = np.random.default_rng(size)
+    tokens = rng.choice([EOS, 5, 6, 7], 2000)
+    packed = pack(tokens, "documents", size, eos=EOS, pad=PAD, rng=rng)
+    np.testing.assert_array_equal(packed[packed != PAD], tokens)
+    blocks = packed.reshape(-1, size)
+    assert (blocks[:, 1:][blocks[:, :-1] == EOS] == PAD).all()
+    assert set((blocks != PAD).argmax(1)) == set(range(size))
+    assert (blocks != PAD).any(1).all()
+
+
+def test_a_batch_depends_on_seed_and_step_alone():
+    stream = np.arange(3, 403)
+    whole = batches(stream, range(12))
+    np.testing.assert_array_equal(batches(stream, range(7, 12)), whole[7:])
+    assert (batches(stream, range(12), seed=1) != whole).any()
+
+
+def test_an_epoch_sees_each_token_once_in_a_new_order():
+    stream = np.arange(3, 403)
+    first, second = batches(stream, range(10), "paper").reshape(2, -1)
+    assert sorted(first) == sorted(second) == stream.tolist()
+    assert (first != second).any()
+
+
+def test_padding_starves_no_token():
+    stream = np.where(np.arange(400) % 5 == 4, EOS, np.arange(3, 403))
+    assert set(batches(stream, range(200)).ravel()) == {*stream, PAD}

@@ -1,0 +1,122 @@
+import dataclasses
+import itertools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import random_calm, reference
+
+from calm_jax import InputError, Tokenizer, brier, brier_lm
+from calm_jax.eval.language_model import continuations, evaluate_language_model
+from calm_jax.eval.reconstruction import evaluate_autoencoder
+from calm_jax.eval.windows import Protocol, mean_and_stderr
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.open(reference("energy-k2-gqa") / "calm")
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_estimate_is_exactly_unbiased(count):
+    """Averages over every possible set of samples, weighted by its probability."""
+    outcomes, p = np.array([[0, 0], [0, 1], [1, 1]]), np.array([0.5, 0.3, 0.2])
+    draws = np.array(list(itertools.product(range(3), repeat=count)))
+    scores = brier(outcomes[draws.T], np.tile([0, 1], (len(draws), 1)))
+    expected = [2 * 0.8 - (0.8**2 + 0.2**2), 2 * 0.3 - (p**2).sum()]
+    np.testing.assert_allclose(p[draws].prod(1) @ np.asarray(scores), expected, atol=1e-6)
+
+
+def test_brier_lm_takes_rates():
+    assert brier_lm([0.01] * 4) == pytest.approx(1.0)
+    with pytest.raises(InputError, match="between -1 and 1"):
+        brier_lm([20, 7, 3, 1])
+
+
+def test_negative_components_give_zero_and_not_100():
+    with pytest.warns(UserWarning, match="Brier-1, Brier-2, Brier-3, Brier-4"):
+        assert brier_lm([-1] * 4) == 0
+    with pytest.warns(UserWarning, match=r"positive: Brier-3\."):
+        assert brier_lm([0.1, 0.1, 0, 0.1]) == 0
+
+
+def test_standard_error_of_equal_windows_is_the_usual_one():
+    values = np.random.default_rng(0).normal(size=(30, 1))
+    mean, error = mean_and_stderr(5 * values, np.full((30, 1), 5))
+    assert (mean[0], error[0]) == pytest.approx((values.mean(), values.std(ddof=1) / 30**0.5))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    """A language model that counts on from the last token, and jumps one time in five."""
+
+    block_size: int
+    context: int = 1000
+    packing: str = "paper"
+
+    def empty_caches(self, batch, blocks):
+        return ()
+
+    def extend(self, caches, tokens):
+        return tokens[:, self.block_size - 1 :: self.block_size, None], caches
+
+    def draw(self, hidden, key, n):
+        jump = 7 * jax.random.bernoulli(key, 0.2, (n, *hidden.shape))
+        return (hidden + jump + 1 + jnp.arange(self.block_size)) % 90
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
+def test_scores_match_the_closed_form(tokenizer, size):
+    tokens = np.arange(4801, dtype=np.int32) % 90
+    result = evaluate_language_model(
+        Counter(size), tokenizer, tokens, Protocol(window=48, samples=8)
+    )
+    blocks = -(-np.arange(1, 5) // size)
+    expected = 100 * (2 * 0.8**blocks - (0.8**2 + 0.2**2) ** blocks)
+    assert (abs(result["brier"] - expected) < 4 * np.array(result["brier_stderr"])).all()
+    assert max(result["brier_stderr"]) < 1
+    assert result["positions"] == len(range(size, 4801, size))
+
+
+def test_batching_changes_no_score(tokenizer):
+    tokens = np.arange(1003, dtype=np.int32) % 90
+    results = [
+        evaluate_language_model(Counter(2), tokenizer, tokens, Protocol(window=32, batch_size=size))
+        for size in (1, 7, 100)
+    ]
+    for result in results:
+        assert result["brier"] == pytest.approx(results[0]["brier"], rel=1e-6)
+        assert result["positions"] == 501
+
+
+def test_continuations_follow_their_own_tokens():
+    """For K = 2, the second block must be what the model draws after the first one."""
+    model, key = random_calm(block_size=2), jax.random.key(0)
+    tokens = np.random.default_rng(0).integers(99, size=(1, 10))
+    drawn = continuations(model, tokens, key[None], 1)[0, 0]
+    states = [model(np.r_[tokens[0, : 2 * i + 2], drawn[i, :2]][None])[0, -1] for i in range(5)]
+    expected = model.draw(jnp.stack(states), jax.random.fold_in(key, 1), 1)[0]
+    np.testing.assert_array_equal(drawn[:, 2:], expected)
+
+
+@pytest.mark.parametrize(("length", "batch_size"), [(1, 8), (203, 1), (203, 4)])
+def test_reconstruction_counts_every_token_once(length, batch_size):
+    model = random_calm(vocab_size=5).autoencoder
+    tokens = np.random.default_rng(0).integers(4, size=length, dtype=np.int32)
+    tokenizer = SimpleNamespace(eos=9, pad=4)
+    padded = np.pad(tokens, (0, -length % 4), constant_values=4)
+    decoded = model.logits(model.encode(padded).mean).argmax(-1).ravel()[:length]
+    result = evaluate_autoencoder(
+        model, tokenizer, tokens, Protocol(window=16, batch_size=batch_size)
+    )
+    assert result["tokens"] == length
+    assert result["reconstruction_accuracy"] == pytest.approx((decoded == tokens).mean())
+
+
+@pytest.mark.parametrize("length", [3, 6])
+def test_too_little_text_is_refused(tokenizer, length):
+    with pytest.raises(InputError, match="no 4-gram"):
+        evaluate_language_model(Counter(4), tokenizer, np.arange(length), Protocol(window=16))

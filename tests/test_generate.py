@@ -1,0 +1,125 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import random_calm, reference
+from scipy import stats
+
+from calm_jax import InputError, Tokenizer, generate
+from calm_jax.cache import ExactCache
+from calm_jax.decode.generate import _keys
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.open(reference("energy-k2-gqa") / "calm")
+
+
+def words(*ids):
+    return " ".join(f"w{i}" for i in ids)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Reciter:
+    """Follows the last token with its successors in `script`, or in `other` one time in four."""
+
+    script: tuple[int, ...]
+    other: tuple[int, ...] | None = None
+    packing: str = "documents"
+    block_size: int = 4
+    context: int = 200
+
+    def empty_caches(self, batch, blocks):
+        return (ExactCache.empty((batch, blocks, 1, 1), jnp.float32),)
+
+    def extend(self, caches, tokens):
+        return tokens[:, 3::4, None], caches
+
+    def draw(self, hidden, key, n):
+        at = (jnp.array(self.script) == hidden).argmax() + 1 + jnp.arange(4)
+        scripts = jnp.array([self.script, self.other or self.script])
+        return scripts[jnp.int32(jax.random.bernoulli(key, 0.25, (n, 1))), at]
+
+
+def test_cached_loop_equals_recomputing_everything(tokenizer):
+    model, prompt = random_calm(vocab_size=96), [5, 6, 7, 8, 9, 10, 11, 12]
+    tokens, [key] = list(prompt), _keys(3, [prompt])
+    for step in range(5):
+        hidden = model(np.array([tokens]))[0, -1]
+        tokens += model.draw(hidden, jax.random.fold_in(key, step), 1)[0].tolist()
+    result = generate(model, tokenizer, words(*prompt), max_new_tokens=20, seed=3)
+    assert result.outputs[0].tokens == tokens[8:]
+    assert len(set(tokens[8:])) > 3
+    assert result.cache_bytes == 2 * (2 * 6 * 2 * 6 * 4 + 4)  # layers × (K and V + a length)
+
+
+@pytest.mark.parametrize("packing", ["documents", "paper"])
+def test_a_prompt_is_the_same_alone_and_in_a_batch(tokenizer, packing):
+    model = random_calm(packing=packing)
+    prompts = [words(*range(length)) for length in (4, 17, 6, 0)]
+    together = generate(model, tokenizer, prompts, max_new_tokens=9).outputs
+    for prompt, output in zip(prompts[::2], together[::2], strict=True):
+        assert generate(model, tokenizer, prompt, max_new_tokens=9).outputs == [output]
+
+
+@pytest.mark.parametrize("packing", ["documents", "paper"])
+def test_every_prompt_length_continues_where_it_ends(tokenizer, packing):
+    model = Reciter(tuple(range(60)), packing=packing)
+    prompts = [words(*range(length)) for length in range(1, 10)]
+    outputs = generate(model, tokenizer, prompts, max_new_tokens=7, batch_size=4).outputs
+    for length, output in enumerate(outputs, 1):
+        assert output.tokens == list(range(length, length + 7))
+        assert output.text == " " + words(*output.tokens)
+
+
+def test_an_unfinished_block_takes_the_candidate_that_agrees(tokenizer):
+    model = Reciter(tuple(range(20)), (0, 1, 2, 3, *range(50, 66)), packing="paper")
+    outputs = generate(model, tokenizer, [words(0, 1, 2, 3, 50)] * 8, max_new_tokens=3).outputs
+    assert all(output.tokens == [51, 52, 53] for output in outputs)
+
+
+def test_repeats_are_independent_draws(tokenizer):
+    model = Reciter(tuple(range(20)), tuple(range(50, 70)))
+    outputs = generate(model, tokenizer, ["w0"] * 800, max_new_tokens=1, batch_size=400).outputs
+    rare = sum(output.tokens == [51] for output in outputs)
+    assert stats.binomtest(rare, 800, 0.25).pvalue > 1e-3
+
+
+def test_nothing_follows_eos(tokenizer):
+    model = Reciter((*range(7), tokenizer.eos, *range(10, 40)))
+    outputs = generate(model, tokenizer, ["w0", "w10"], max_new_tokens=10).outputs
+    assert outputs[0].tokens == [1, 2, 3, 4, 5, 6, tokenizer.eos]
+    assert outputs[0].text == " w1 w2 w3 w4 w5 w6"
+    assert outputs[1].tokens == list(range(11, 21))
+
+
+def test_streaming_prints_whole_characters_in_order():
+    tokenizer = Tokenizer.train([""], 259)
+    text = "a" + "".join(chr(0x4E00 + 65 * i) for i in range(12))
+    script = tuple(tokenizer.encode(text + "zzzz"))
+
+    @jax.tree_util.register_static
+    class ByPosition(Reciter):
+        def extend(self, caches, tokens):
+            [cache] = caches
+            blocks = tokens.shape[1] // 4
+            return cache.positions(blocks)[..., None], (cache.truncate(cache.lengths + blocks),)
+
+        def draw(self, hidden, key, n):
+            return jnp.array(script)[2 + 4 * hidden + jnp.arange(4)][None]
+
+    pieces = []
+    model, on_text = ByPosition(script), lambda *piece: pieces.append(piece)
+    result = generate(model, tokenizer, ["a", "a"], max_new_tokens=36, on_text=on_text)
+    assert [output.text for output in result.outputs] == [text[1:]] * 2
+    assert "".join(piece for _, piece in pieces) == text[1:] * 2
+    assert len(pieces) > 2
+    assert [index for index, _ in pieces] == sorted(index for index, _ in pieces)
+
+
+def test_a_prompt_beyond_the_context_is_refused(tokenizer):
+    with pytest.raises(InputError, match=r"204 tokens .* context of 200"):
+        generate(Reciter((0,)), tokenizer, words(*[1] * 204), max_new_tokens=1)

@@ -1,0 +1,178 @@
+"""The commands, end to end, on a corpus that a very small model can learn."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from helpers import SMALL_AUTOENCODER, SMALL_CALM, python, reference, write_jsonl
+
+import calm_jax
+from calm_jax.core.trees import named_arrays
+from calm_jax.io.run import read_run
+from calm_jax.storage import exclusive
+from calm_jax.train.metrics import read_metrics
+
+
+def losses(run):
+    return [(row["step"], row["loss"]) for row in read_metrics(run)]
+
+
+@pytest.fixture
+def train_calm(data, autoencoder_run):
+    return "train", *SMALL_CALM, "--data", data, "--autoencoder", autoencoder_run
+
+
+def test_autoencoder_learns(calm, data, autoencoder_run):
+    result = calm("eval", autoencoder_run, "--data", data)
+    assert result["reconstruction_accuracy"] > 0.99
+    assert result["split"] == "valid"
+
+
+def test_calm_learns(calm, data, calm_run):
+    result = calm("eval", calm_run, "--data", data)
+    assert min(result["brier"]) > 50
+    assert result["brier_lm"] == pytest.approx(np.prod(result["brier"]) ** 0.25)
+    assert (result["window"], result["samples"]) == (64, 16)
+
+
+def test_calm_continues_any_prompt_and_stops(calm, calm_run):
+    prompts = [" two", " one two", " zero one two", " five six seven eight nine zero one two"]
+    arguments = [word for prompt in prompts for word in ("--prompt", prompt)] * 5
+    outputs = calm("generate", calm_run, *arguments, "--max-new-tokens", 200)["outputs"]
+    for offset in range(4):
+        assert sum(o["text"].startswith(" three four") for o in outputs[offset::4]) >= 3
+    assert sum(output["tokens"][-1] == 1 for output in outputs) >= 15
+
+
+def test_streamed_text_is_the_json_text(calm, calm_run):
+    arguments = "generate", calm_run, "--prompt", " one", "--prompt", "\x1b[2J"
+    first, second = (output["text"] for output in calm(*arguments)["outputs"])
+    assert calm.run(*arguments)[:2] == (0, f" one{first}\n---\n\\x1b[2J{second}\n")
+
+
+def test_the_autoencoder_stays_frozen(autoencoder_run, calm_run):
+    before, after = calm_jax.load(autoencoder_run).model, calm_jax.load(calm_run).model.autoencoder
+    jax.tree.map(np.testing.assert_array_equal, named_arrays(before), named_arrays(after))
+
+
+def test_a_run_describes_itself(calm, train_calm, calm_run):
+    manifest = json.loads((calm_run / "calm-run.json").read_text())
+    assert manifest["format_version"] == 1
+    assert manifest["provenance"][0]["versions"]["jax"] == jax.__version__
+    assert next((calm_run / "tensorboard").iterdir()).stat().st_size > 1000
+    again = calm("train", calm_run / "config.yaml", *train_calm[-4:], "--out", calm_run)
+    assert (again["step"], again["tokens"]) == (800, 800 * 8 * 64)
+    assert again["loss"] == losses(calm_run)[-1][1]
+
+
+def test_stored_names_are_stable(calm_run):
+    """Renaming an attribute would orphan every stored run, unless a migration comes with it."""
+    names = sorted(read_run(calm_run).arrays)
+    assert names == (reference("stored-names.txt")).read_text().split()
+
+
+def test_resuming_is_exact(calm, train_calm, tmp_path):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    calm(*train_calm, "--out", whole, "--steps", 30, "--log-every", 1)
+    calm(*train_calm, "--out", parts, "--steps", 18, "--log-every", 1, "--checkpoint-every", 7)
+    # As after a kill in the middle of the last save.
+    (parts / "checkpoints" / "18").rename(parts / "checkpoints" / "18.orbax-checkpoint-tmp")
+    with (parts / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 19, "lo')
+    calm(*train_calm, "--out", parts, "--steps", 30, "--log-every", 1)
+    assert losses(parts) == losses(whole)
+    assert [step for step, _ in losses(whole)] == list(range(1, 31))
+
+
+def test_a_mesh_gives_the_results_of_one_device(calm, train_calm, data, calm_run, tmp_path):
+    def on_four(*arguments):
+        return json.loads(python("-m", "calm_jax", *arguments, "--json", devices=4))
+
+    one = calm(*train_calm, "--out", tmp_path / "one", "--steps", 5)
+    four = on_four(*train_calm, "--out", tmp_path / "four", "--steps", 5)
+    assert four["loss"] == pytest.approx(one["loss"], rel=1e-4)
+    evaluate = "eval", calm_run, "--data", data, "--batch-size", 6
+    assert on_four(*evaluate)["brier"] == pytest.approx(calm(*evaluate)["brier"], abs=0.05)
+    generate = "generate", calm_run, "--prompt", " one", "--prompt", " two", "--prompt", " six"
+    assert on_four(*generate)["outputs"] == calm(*generate)["outputs"]
+
+
+def test_bfloat16_computes_over_float32_state(calm, train_calm, data, tmp_path):
+    results = [
+        calm(*train_calm, "--out", tmp_path / dtype, "--steps", 5, "--dtype", dtype)["loss"]
+        for dtype in ("float32", "bfloat16")
+    ]
+    assert results[0] != results[1] == pytest.approx(results[0], rel=0.02)
+    assert {a.dtype.name for a in read_run(tmp_path / "bfloat16").arrays.values()} == {"float32"}
+    outputs = calm("generate", tmp_path / "bfloat16", "--prompt", "", "--dtype", "bfloat16")
+    assert outputs["outputs"][0]["tokens"]
+
+
+def test_training_on_an_imported_autoencoder(calm, tmp_path):
+    folder = reference("energy-k2-gqa") / "autoencoder"
+    source = write_jsonl(tmp_path / "a.jsonl", [" ".join(f"w{i}" for i in range(90))] * 10)
+    calm("prepare", source, "--tokenizer", folder, "--out", tmp_path / "data")
+    folders = "--data", tmp_path / "data", "--autoencoder", folder, "--out", tmp_path / "run"
+    sizes = "block_size=2", "latent_size=16", "packing=paper", "share_target_noise=false"
+    calm("train", *SMALL_CALM, *sizes, *folders, "--steps", 30)
+    assert losses(tmp_path / "run")[-1][1] < losses(tmp_path / "run")[0][1]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("window=62", ["62", "K = 4"]),
+        ("window=4", ["4 tokens", "two blocks"]),
+        ("block_size=2", ["block_size is 2", "autoencoder's is 4"]),
+        ("latent_size=16", ["latent_size is 16", "autoencoder's is 8"]),
+        ("batch_size=4096", ["one batch needs 262,144"]),
+        ("vocab_size=100", ["vocab_size is 100"]),
+        ("--mesh=data=64", ["needs 64 devices"]),
+        ("--mesh=rows=1", ["--mesh", "data"]),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(calm, train_calm, tmp_path, change, words):
+    error = calm.refused(*train_calm, change, "--out", tmp_path / "run")
+    assert all(word in error for word in words), error
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_wrong_autoencoder_is_refused(calm, data, calm_run, tmp_path):
+    command = "train", *SMALL_CALM, "--data", data, "--out", tmp_path
+    assert "needs --autoencoder" in calm.refused(*command)
+    assert "is a calm model" in calm.refused(*command, "--autoencoder", calm_run)
+    foreign = reference("energy-k2-gqa")
+    for error in (
+        calm.refused(*command, "--autoencoder", foreign / "autoencoder"),
+        calm.refused("eval", foreign / "calm", "--data", data),
+    ):
+        assert "(99 entries)" in error and "--tokenizer" in error
+
+
+def test_a_stored_run_is_protected(calm, train_calm, calm_run):
+    def snapshot():
+        return {f: f.read_bytes() for f in calm_run.rglob("[!.]*") if f.is_file()}
+
+    before = snapshot()
+    command = *train_calm, "decay_until=800", "--out", calm_run, "--steps", 900
+    assert "layers was 1 and is now 2" in calm.refused(*command, "layers=2")
+    with exclusive(calm_run):
+        assert "Another command" in calm.refused(*command)
+    assert snapshot() == before
+
+
+def test_divergence_stops_the_run_without_a_checkpoint(calm, data, tmp_path):
+    folders = "--data", data, "--out", tmp_path
+    status, _, error = calm.run("train", *SMALL_AUTOENCODER, *folders, "lr=1e9", "--steps", 50)
+    assert status == 1 and "not finite" in error
+    assert "no checkpoint" in calm.refused("eval", tmp_path, "--data", data)
+
+
+def test_newer_formats_and_cut_shards_are_refused(calm, data, calm_run, tmp_path):
+    (tmp_path / "calm-run.json").write_text('{"format_version": 99}')
+    assert "version 99" in calm.refused("generate", tmp_path, "--prompt", "a")
+    copy = shutil.copytree(data, tmp_path / "data")
+    (copy / "valid-00000.bin").write_bytes(b"12")
+    assert "valid-00000.bin" in calm.refused("eval", calm_run, "--data", copy)
