@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --constraint constraints.txt
+OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-tpu-compiler lint format constraints
+.PHONY: install demo test test-tpu-compiler test-manifests lint format constraints
 
 install: .venv/.installed
 
@@ -30,7 +31,15 @@ test: install
 
 test-tpu-compiler: .venv-tpu/.installed
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-4 \
-	$$(unshare -n true 2>/dev/null && echo unshare -n) .venv-tpu/bin/pytest tests/test_tpu_compiler.py
+	$(OFFLINE) .venv-tpu/bin/pytest tests/test_tpu_compiler.py
+
+.venv-xpk/.installed: .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python .venv .venv-xpk
+	$(BIN)/uv pip install --quiet --python .venv-xpk xpk==1.16.0 kubernetes-validate
+	@touch $@
+
+test-manifests: .venv-xpk/.installed
+	CALM_TEST_XPK=1 $(OFFLINE) $(BIN)/pytest tests/test_launch.py -k manifest
 
 lint: install
 	$(INSTALL) --python .venv --editable '.[lint]'
@@ -38,6 +47,7 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck --external-sources launch/*.sh .ci/run
 
 format: install
 	$(INSTALL) --python .venv --editable '.[lint]'

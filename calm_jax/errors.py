@@ -1,6 +1,6 @@
 """The errors that a user can act on."""
 
-__all__ = ["InputError", "TrainingError"]
+__all__ = ["InputError", "Interrupted", "TrainingError"]
 
 
 class InputError(ValueError):
@@ -9,3 +9,7 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run cannot go on. Its checkpoints are intact."""
+
+
+class Interrupted(Exception):
+    """A run was asked to stop, and saved first."""

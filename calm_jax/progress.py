@@ -1,6 +1,7 @@
 """Progress and warnings, on stderr."""
 
 import contextlib
+import contextvars
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from rich.console import Console
 # Paths and models' text pass through here, so nothing is read as markup.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+_quiet = contextvars.ContextVar("quiet", default=False)
 _LINE_EVERY = 10.0  # seconds, where there is no terminal to redraw a bar on
 
 
@@ -19,8 +21,21 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hides the progress of work done inside other work."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+@contextlib.contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(count, note="")`. Shows a bar with the time left, or lines in a log."""
+    if _quiet.get():
+        yield lambda *_: None
+        return
     bar = bars.Progress(
         bars.TextColumn(title, markup=False),
         bars.BarColumn(bar_width=24),

@@ -1,24 +1,26 @@
 """The whole pipeline in minutes, on a corpus that every machine has."""
 
 import json
+import pathlib
 import sysconfig
 import tokenize
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from calm_jax.data.prepare import prepare
-from calm_jax.data.shards import Corpus
+from calm_jax.data.shards import Mixture
 from calm_jax.decode import generate
 from calm_jax.errors import InputError
 from calm_jax.eval.language_model import evaluate_language_model
 from calm_jax.eval.reconstruction import evaluate_autoencoder
 from calm_jax.eval.windows import Protocol
 from calm_jax.io.load import load
+from calm_jax.locks import exclusive
+from calm_jax.paths import Path, PathLike, as_path
 from calm_jax.progress import stderr
-from calm_jax.storage import exclusive, require_empty, write_atomically
+from calm_jax.storage import require_empty, write_atomically
 from calm_jax.train.config import load_config
 from calm_jax.train.plot import plot_curves
 from calm_jax.train.trainer import train
@@ -39,7 +41,7 @@ _LEFT_OUT = {
 
 
 def _write_corpus(path: Path) -> None:
-    root = Path(sysconfig.get_path("stdlib"))
+    root = pathlib.Path(sysconfig.get_path("stdlib"))
     lines = []
     for folder in [
         root,
@@ -57,16 +59,17 @@ def _write_corpus(path: Path) -> None:
 
 
 def quickstart(
-    out: Path, mesh: Mesh, *, steps: int, seed: int, batch_size: int, dtype: str | None
+    out: PathLike, mesh: Mesh, *, steps: int, seed: int, batch_size: int, dtype: str | None
 ) -> dict[str, Any]:
     """Trains CALM for `steps` and its autoencoder for half as many. A second call resumes."""
+    out = as_path(out)
     data, autoencoder, calm = out / "data", out / "autoencoder", out / "calm"
 
     def run(preset: str, steps: int, folder: Path, frozen: Path | None) -> None:
         settings = {"steps": steps, "decay_until": steps, "seed": seed, "batch_size": batch_size}
         changes = [f"{key}={value}" for key, value in settings.items()] + [f"dtype={dtype or ''}"]
         config = load_config(preset, changes, vocab_size=corpus.tokenizer.vocab_size)
-        train(config, corpus, folder, mesh, frozen)
+        train(config, corpus, folder, mesh, autoencoder=frozen)
 
     with exclusive(out):
         stderr.print("1/4  Preparing this Python's standard library", style="bold")
@@ -75,7 +78,7 @@ def quickstart(
             _write_corpus(out / _CORPUS)
         counts = prepare([out / _CORPUS], data)
         stderr.print("{documents:,} files, {tokens:,} tokens".format(**counts))
-        corpus = Corpus.open(data)
+        corpus = Mixture.open([data])
 
         stderr.print("2/4  Training the autoencoder: 4 tokens to one vector and back", style="bold")
         run("tiny-autoencoder", max(steps // 2, 1), autoencoder, None)
@@ -84,7 +87,7 @@ def quickstart(
 
         stderr.print("4/4  Scoring both on files that neither has seen", style="bold")
         with jax.set_mesh(mesh):
-            model, tokens = load(calm, dtype=dtype).model, corpus.valid[:]
+            model, tokens = load(calm, dtype=dtype).model, corpus.corpora[0].valid[:]
             protocol = Protocol(window=256, samples=8, batch_size=batch_size, seed=seed)
             blocks = evaluate_autoencoder(model.autoencoder, corpus.tokenizer, tokens, protocol)
             scores = evaluate_language_model(model, corpus.tokenizer, tokens, protocol)

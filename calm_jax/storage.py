@@ -3,24 +3,36 @@
 import contextlib
 import json
 import os
+import uuid
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import filelock
+from typing import IO, Any, NamedTuple
 
 from calm_jax.errors import InputError
+from calm_jax.paths import Path, is_file, is_remote
 
-_LOCK_NAME = ".lock"
+
+@contextlib.contextmanager
+def durable(path: Path) -> Iterator[IO[Any]]:
+    """Opens `path` for writing bytes, which have reached the disk when the block ends."""
+    with path.open("wb") as file:
+        yield file
+        if not is_remote(path):
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    content = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # an object appears only once it is whole
+        path.write_bytes(content)
+        return
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")  # workers may race
+    try:
+        with durable(partial) as file:
+            file.write(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,7 +52,7 @@ class Manifest(NamedTuple):
     version: int
 
     def is_in(self, folder: Path) -> bool:
-        return (folder / self.name).is_file()
+        return is_file(folder / self.name)
 
     def write(self, folder: Path, content: dict[str, Any]) -> None:
         text = json.dumps({"format_version": self.version, **content}, indent=2)
@@ -56,26 +68,18 @@ class Manifest(NamedTuple):
         return content
 
 
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Creates `folder` and keeps other commands out of it. The lock ends with the process."""
-    if folder.exists() and not folder.is_dir():
+def make_folder(folder: Path) -> None:
+    if is_file(folder):
         raise InputError(f"{folder} is a file. Give --out a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK_NAME, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another command is writing to {folder}. Wait for it, or choose another --out."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+    if not is_remote(folder):  # a bucket has only objects
+        folder.mkdir(parents=True, exist_ok=True)
 
 
-def require_empty(folder: Path, holding: str) -> None:
-    """Refuses a folder that has someone else's files in it."""
-    if any(not entry.name.startswith(".") for entry in folder.iterdir()):
+def names_in(folder: Path) -> list[str]:
+    return [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+
+
+def require_empty(folder: Path, holding: str, ours: tuple[str, ...] = ()) -> None:
+    """Refuses a folder with someone else's files in it. Names that start as `ours` do are fine."""
+    if any(not name.startswith((".", *ours)) for name in names_in(folder)):
         raise InputError(f"{folder} is not empty and holds no {holding}. Choose another --out.")

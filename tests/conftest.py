@@ -3,6 +3,7 @@ import io
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
+import jax
 from helpers import SMALL_AUTOENCODER, SMALL_CALM, write_jsonl
 
 from calm_jax.cli import main
@@ -46,6 +48,15 @@ class Command:
         return err
 
 
+def pytest_configure(config):
+    """Tests and the processes that they start share compiled programs, apart from the user's."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+
+
 @pytest.fixture(scope="session")
 def calm():
     return Command()
@@ -70,7 +81,9 @@ def data(calm, workshop):
 @pytest.fixture(scope="session")
 def autoencoder_run(calm, data, workshop):
     out = workshop / "autoencoder"
-    calm("train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 300)
+    calm(
+        "train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 800, "decay_until=800"
+    )
     return out
 
 

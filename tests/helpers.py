@@ -1,7 +1,10 @@
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -10,6 +13,7 @@ import pytest
 from flax import nnx
 
 import calm_jax
+from calm_jax.train.metrics import read_metrics
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -73,3 +77,40 @@ def random_calm(block_size=4, vocab_size=99, heads=4, kv_heads=2, packing="paper
         return jax.numpy.asarray(rng.normal(centre, scale, leaf.shape), leaf.dtype)
 
     return jax.tree.map_with_path(draw, jax.eval_shape(build))
+
+
+def losses(run):
+    return [(row["step"], row["loss"]) for row in read_metrics(run)]
+
+
+@contextlib.contextmanager
+def start(*arguments, **options):
+    """`calm` as a process of its own, which is killed when the block ends."""
+    command = [sys.executable, "-m", "calm_jax", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, **pipes, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finish(process, status):
+    out, error = process.communicate(timeout=300)
+    assert process.returncode == status, error
+    return out, error
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"

@@ -29,7 +29,7 @@ def test_public_names():
 
 def test_doctor_names_the_kernel(calm):
     result = calm("doctor")
-    assert result["kernels"] == {"energy_loss": best_implementation()}
+    assert result["kernels"]["energy_loss"] == best_implementation()
     assert result["ok"]
 
 

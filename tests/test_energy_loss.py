@@ -163,10 +163,11 @@ import jax, numpy as np
 from calm_jax import energy_loss
 from calm_jax.core.mesh import make_mesh
 rng = np.random.default_rng(0)
-for noise in (5, 4), (5, 7, 4):
-    arrays = [np.float32(rng.normal(size=s)) for s in [(3, 7, 4), (7, 4), (7, 4), noise]]
+for p, noise in (7, (5, 4)), (8, (5, 4)), (8, (5, 8, 4)):
+    arrays = [np.float32(rng.normal(size=s)) for s in [(3, p, 4), (p, 4), (p, 4), noise]]
     def grads(name):
-        return jax.jit(jax.grad(lambda *a: energy_loss(*a, implementation=name).sum(), (0, 1, 2, 3)))
+        total = lambda *a: energy_loss(*a, implementation=name).sum()
+        return jax.jit(jax.grad(total, (0, 1, 2, 3)))
     expected = grads("reference")(*arrays)
     with jax.set_mesh(make_mesh("data=4")):
         assert "shard_map" in str(grads("xla").trace(*arrays).jaxpr)

@@ -8,7 +8,7 @@ from helpers import random_calm, relative_error
 from calm_jax import AutoencoderConfig, InputError
 from calm_jax.cache import Branches
 from calm_jax.core.trees import count_elements, named_arrays
-from calm_jax.eval.flops import autoencoder_training_flops, calm_training_flops
+from calm_jax.eval.flops import autoencoder_flops, calm_training_flops
 from calm_jax.io.stored import abstract_model
 from calm_jax.train.config import load_config
 
@@ -41,7 +41,7 @@ def test_autoencoder_flops_match_the_compilers_count():
     tokens = jnp.zeros(64, jnp.int32)
     forward = jax.jit(lambda model: model.logits(model.encode(tokens).mean))
     counted = forward.lower(abstract_model(config, None, "float32")).cost_analysis()["flops"]
-    assert autoencoder_training_flops(config) == pytest.approx(3 * counted / 64, rel=0.02)
+    assert autoencoder_flops(config) == pytest.approx(counted / 64, rel=0.02)
 
 
 def test_calm_flops_match_the_compilers_count():

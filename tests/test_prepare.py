@@ -15,7 +15,7 @@ from helpers import shared, write_jsonl
 from xopen import xopen
 
 from calm_jax import Tokenizer
-from calm_jax.data import prepare, shards
+from calm_jax.data import prepare, shards, tokenize
 from calm_jax.data.shards import Corpus
 from calm_jax.text import json_records, readers
 
@@ -161,10 +161,10 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_bad_files_are_refused_and_leave_nothing(calm, command, tmp_path, name):
+def test_bad_files_are_refused(calm, command, tmp_path, name):
     content, cause = BAD[name]
     assert cause in calm.refused(*command(name, content))
-    assert not list(tmp_path.glob("out/**/*.bin"))
+    assert not shards.MANIFEST.is_in(tmp_path / "out")
 
 
 def test_a_record_past_the_limit_is_refused(calm, command, monkeypatch):
@@ -202,7 +202,7 @@ def test_long_documents_in_small_shards(
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, tokenizer_folder, monkeypatch):
-    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 2**14)
+    monkeypatch.setattr(tokenize, "_BATCH_CHARACTERS", 2**14)
     peaks = []
     for copies in 1, 10:
         source = write_jsonl(tmp_path / f"{copies}.jsonl", ["some words " * 100] * 200 * copies)
@@ -258,3 +258,42 @@ def test_a_pad_token_that_is_also_eos_is_not_used_for_padding(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "END", "pad_token": "END"}')
     tokenizer = Tokenizer.open(tmp_path)
     assert (tokenizer.eos, tokenizer.pad) == (1, 2)
+
+
+@pytest.fixture
+def many_files(tmp_path, tokenizer_folder, monkeypatch):
+    monkeypatch.setattr(prepare, "PART_BYTES", 1)
+    (tmp_path / "in").mkdir()
+    for i in range(5):
+        write_jsonl(tmp_path / "in" / f"{i}.jsonl", [f"{i} {j}" for j in range(25)])
+    return "prepare", tmp_path / "in", "--tokenizer", tokenizer_folder, "--out"
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("[!.]*")}
+
+
+def test_workers_write_what_one_would(calm, many_files, tmp_path):
+    alone = calm(*many_files, tmp_path / "alone")
+    left = [
+        calm(*many_files, tmp_path / "shared", "--shard", f"{i}/3")["parts_left"] for i in (2, 0)
+    ]
+    assert left == [4, 2]
+    assert "not finished" in calm.refused(
+        "train", "tiny-calm", "--data", tmp_path / "shared", "--out", tmp_path / "r"
+    )
+    assert calm(*many_files, tmp_path / "shared", "--shard", "1/3")["tokens"] == alone["tokens"]
+    assert contents(tmp_path / "shared") == contents(tmp_path / "alone")
+
+
+def test_a_failed_attempt_keeps_its_finished_parts(calm, many_files, tmp_path):
+    broken, out = tmp_path / "in" / "3.jsonl", tmp_path / "resumed"
+    good = broken.read_text()
+    broken.write_text(good + "oops")
+    calm.refused(*many_files, out)
+    written = (out / "train-00002-000.bin").stat().st_mtime_ns
+    broken.write_text(good)
+    calm(*many_files, out)
+    assert (out / "train-00002-000.bin").stat().st_mtime_ns == written
+    calm(*many_files, tmp_path / "clean")
+    assert contents(out) == contents(tmp_path / "clean")

@@ -1,13 +1,18 @@
 """Compiles with the real TPU compiler, which needs no TPU. Run by `make test-tpu-compiler`."""
 
 import importlib.util
+import math
+import re
 
 import jax
 import pytest
 from jax.experimental import topologies
 
-from calm_jax import energy_loss
-from calm_jax.core.mesh import make_mesh, sharding
+from calm_jax import AutoencoderConfig, energy_loss
+from calm_jax.core.chips import Topology
+from calm_jax.core.mesh import make_mesh
+from calm_jax.train.config import load_config
+from calm_jax.train.plan import Planner
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs libtpu: make test-tpu-compiler"
@@ -23,7 +28,10 @@ def test_energy_loss(topology, shared, n, positions, m, size):
     mesh = make_mesh(devices=topologies.get_topology_desc(topology, "tpu").devices)
     noise = (m, size) if shared else (m, positions, size)
     shapes = (n, positions, size), (positions, size), (positions, size), noise
-    arrays = [jax.ShapeDtypeStruct(shape, "float32", sharding=sharding(mesh)) for shape in shapes]
+    arrays = [
+        jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, jax.P()))
+        for shape in shapes
+    ]
 
     def total(*arrays):
         return energy_loss(*arrays, 1.5, implementation="tpu").sum()
@@ -31,3 +39,40 @@ def test_energy_loss(topology, shared, n, positions, m, size):
     for function in total, jax.grad(total, (0, 1, 2)):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             assert "tpu_custom_call" in jax.jit(function).lower(*arrays).compile().as_text()
+
+
+_COLLECTIVE = re.compile(r"= (.+?) (all-gather|all-to-all)(?:-start)?\(")
+
+
+@pytest.mark.parametrize(
+    ("preset", "topology"),
+    [
+        ("autoencoder", "v5e-256"),
+        ("calm-m", "v5e-256"),
+        ("calm-xl", "v5e-256"),
+        ("calm-m", "v6e-64"),
+        ("calm-m", "2xv5e-64"),
+    ],
+)
+def test_whole_step_at_the_papers_batch(preset, topology):
+    config, chips = load_config(preset), Topology.parse(topology)
+    planner = Planner(config, None if preset == "autoencoder" else AutoencoderConfig(), chips)
+    layout = planner.suggest(None)
+    compiled = planner.compile(layout)
+    peak, text = compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text()
+    assert peak < chips.chip.memory
+    assert layout.bytes == pytest.approx(peak, rel=0.2)
+    if preset != "autoencoder":
+        assert "energy_loss" in text and "splash" in text
+
+    # Nothing but weights may be gathered, and the vocabulary appears in the embeddings alone.
+    weights = {x.shape[-2:] for x in jax.tree.leaves(planner.state.model)}
+    for result, _ in _COLLECTIVE.findall(text):
+        largest = max(shapes(result), key=math.prod)
+        assert math.prod(largest) in {math.prod(shape) for shape in weights}, result
+    with_vocabulary = {shape for shape in shapes(text) if 128_257 in shape}
+    assert max(map(math.prod, with_vocabulary)) == max(map(math.prod, weights))
+
+
+def shapes(text):
+    return [tuple(map(int, found.split(","))) for found in re.findall(r"\w\[([\d,]+)\]", text)]

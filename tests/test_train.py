@@ -1,22 +1,24 @@
 """The commands, end to end, on a corpus that a very small model can learn."""
 
 import json
+import re
 import shutil
+import sys
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import SMALL_AUTOENCODER, SMALL_CALM, python, reference, write_jsonl
+from helpers import SMALL_AUTOENCODER, SMALL_CALM, losses, python, reference, write_jsonl
 
 import calm_jax
+from calm_jax.core.chips import CHIPS, Chip
 from calm_jax.core.trees import named_arrays
 from calm_jax.io.run import read_run
-from calm_jax.storage import exclusive
+from calm_jax.locks import exclusive
 from calm_jax.train.metrics import read_metrics
-
-
-def losses(run):
-    return [(row["step"], row["loss"]) for row in read_metrics(run)]
+from calm_jax.train.tasks import AutoencoderTask
 
 
 @pytest.fixture
@@ -79,8 +81,6 @@ def test_resuming_is_exact(calm, train_calm, tmp_path):
     calm(*train_calm, "--out", parts, "--steps", 18, "--log-every", 1, "--checkpoint-every", 7)
     # As after a kill in the middle of the last save.
     (parts / "checkpoints" / "18").rename(parts / "checkpoints" / "18.orbax-checkpoint-tmp")
-    with (parts / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 19, "lo')
     calm(*train_calm, "--out", parts, "--steps", 30, "--log-every", 1)
     assert losses(parts) == losses(whole)
     assert [step for step, _ in losses(whole)] == list(range(1, 31))
@@ -91,12 +91,12 @@ def test_a_mesh_gives_the_results_of_one_device(calm, train_calm, data, calm_run
         return json.loads(python("-m", "calm_jax", *arguments, "--json", devices=4))
 
     one = calm(*train_calm, "--out", tmp_path / "one", "--steps", 5)
-    four = on_four(*train_calm, "--out", tmp_path / "four", "--steps", 5)
+    four = on_four(*train_calm, "--out", tmp_path / "four", "--steps", 5, "--mesh", "fsdp=2")
     assert four["loss"] == pytest.approx(one["loss"], rel=1e-4)
     evaluate = "eval", calm_run, "--data", data, "--batch-size", 6
     assert on_four(*evaluate)["brier"] == pytest.approx(calm(*evaluate)["brier"], abs=0.05)
     generate = "generate", calm_run, "--prompt", " one", "--prompt", " two", "--prompt", " six"
-    assert on_four(*generate)["outputs"] == calm(*generate)["outputs"]
+    assert on_four(*generate, "--mesh", "tensor=2")["outputs"] == calm(*generate)["outputs"]
 
 
 def test_bfloat16_computes_over_float32_state(calm, train_calm, data, tmp_path):
@@ -165,7 +165,7 @@ def test_a_stored_run_is_protected(calm, train_calm, calm_run):
 
 def test_divergence_stops_the_run_without_a_checkpoint(calm, data, tmp_path):
     folders = "--data", data, "--out", tmp_path
-    status, _, error = calm.run("train", *SMALL_AUTOENCODER, *folders, "lr=1e9", "--steps", 50)
+    status, _, error = calm.run("train", *SMALL_AUTOENCODER, *folders, "lr=1e30", "--steps", 50)
     assert status == 1 and "not finite" in error
     assert "no checkpoint" in calm.refused("eval", tmp_path, "--data", data)
 
@@ -174,5 +174,56 @@ def test_newer_formats_and_cut_shards_are_refused(calm, data, calm_run, tmp_path
     (tmp_path / "calm-run.json").write_text('{"format_version": 99}')
     assert "version 99" in calm.refused("generate", tmp_path, "--prompt", "a")
     copy = shutil.copytree(data, tmp_path / "data")
-    (copy / "valid-00000.bin").write_bytes(b"12")
-    assert "valid-00000.bin" in calm.refused("eval", calm_run, "--data", copy)
+    (copy / "valid-00000-000.bin").write_bytes(b"12")
+    assert "valid-00000-000.bin" in calm.refused("eval", calm_run, "--data", copy)
+
+
+def test_a_step_that_is_not_finite_can_be_skipped(calm, data, tmp_path, monkeypatch):
+    honest = AutoencoderTask.loss
+
+    def poisoned(self, model, tokens, key, *rest):
+        loss = honest(self, model, tokens, key, *rest)
+        return loss._replace(total=loss.total * jnp.where(key == third, jnp.nan, 1))
+
+    third = jax.random.fold_in(jax.random.split(jax.random.key(0))[1], 2)
+    monkeypatch.setattr(AutoencoderTask, "loss", poisoned)
+    command = "train", *SMALL_AUTOENCODER, "--data", data, "--out", tmp_path, "--log-every", 1
+    status, _, error = calm.run(*command, "--steps", 5, "--checkpoint-every", 1)
+    assert status == 1 and "at step 3" in error
+    before = read_run(tmp_path).arrays
+    calm(*command, "--steps", 3, "max_skipped_steps=1")
+    jax.tree.map(np.testing.assert_array_equal, read_run(tmp_path).arrays, before)
+    calm(*command, "--steps", 5)
+    assert [loss is None for _, loss in losses(tmp_path)] == [False, False, True, False, False]
+
+
+def test_watching_a_run(calm, train_calm, data, tmp_path, monkeypatch):
+    wandb = mock.MagicMock(__spec__=mock.Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setitem(CHIPS, "cpu", Chip(re.escape(jax.devices()[0].device_kind), 1e11, 1, 1))
+    watching = "valid_every=4", "valid_prompt= one: [", "--profile", "2:3", "--wandb", "mine"
+    result = calm(*train_calm, "--out", tmp_path, "--steps", 6, *watching)
+
+    validation = read_metrics(tmp_path, "validation.jsonl")
+    assert [row["step"] for row in validation] == [4, 6]
+    assert validation[0]["sample"].startswith(" one: [")
+    scores = calm("eval", tmp_path, "--data", data, "--samples", 2)
+    assert validation[1]["brier_1"] == pytest.approx(scores["brier"][0], abs=1e-3)
+    [row] = read_metrics(tmp_path)
+    flops = result["train_flops"] / result["tokens"]
+    assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e11)
+    assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+    assert wandb.init.call_args.kwargs["project"] == "mine"
+    assert mock.call(row) in wandb.init().__enter__().log.call_args_list
+
+
+def test_mixing_corpora(calm, data, tmp_path):
+    source = write_jsonl(tmp_path / "other.jsonl", [" nine eight seven" * 20] * 20)
+    calm("prepare", source, "--tokenizer", data, "--out", tmp_path / "other")
+    folders = "--data", data, "--data", tmp_path / "other", "--out", tmp_path / "run"
+    command = "train", *SMALL_AUTOENCODER, *folders, "--steps", 2, "valid_every=2"
+    assert "2 numbers" in calm.refused(*command, "--mix", "1")
+    calm(*command, "--mix", "3,1")
+    [row] = read_metrics(tmp_path / "run", "validation.jsonl")
+    assert {"data0/reconstruction_accuracy", "data1/reconstruction_accuracy"} < row.keys()
+    assert "--mix was different" in calm.refused(*command, "--mix", "1,1")

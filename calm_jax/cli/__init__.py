@@ -6,10 +6,10 @@ from typing import NoReturn
 
 import typer
 
-from calm_jax.cli import bench, doctor, evaluate, generate, prepare, quickstart, train
+from calm_jax.cli import bench, doctor, evaluate, generate, plan, prepare, quickstart, train
 from calm_jax.cli.output import printable
-from calm_jax.cli.runtime import reuse_freed_memory
-from calm_jax.errors import InputError, TrainingError
+from calm_jax.cli.runtime import reuse_freed_memory, set_library_defaults
+from calm_jax.errors import InputError, Interrupted, TrainingError
 
 app = typer.Typer(
     help="Train, evaluate and sample Continuous Autoregressive Language Models.",
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command("quickstart")(quickstart.command)
 app.command("prepare")(prepare.command)
+app.command("plan")(plan.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
@@ -30,6 +31,7 @@ app.command("doctor")(doctor.command)
 
 @app.callback()
 def _before_command(context: typer.Context) -> None:
+    set_library_defaults()
     if context.invoked_subcommand != "prepare":  # its threads need an arena each
         reuse_freed_memory()
 
@@ -45,5 +47,8 @@ def main() -> None:
         app(prog_name="calm")
     except (InputError, PermissionError, NotADirectoryError) as error:
         _fail(error, 2)
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(143)  # as for SIGTERM, which tells a scheduler to start the job again
     except (TrainingError, OSError) as error:
         _fail(error, 1)

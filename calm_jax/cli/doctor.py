@@ -1,6 +1,7 @@
 """`calm doctor`"""
 
 import platform
+from typing import Any
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
@@ -9,13 +10,14 @@ _LIBRARIES = "calm-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "
 
 
 def command(as_json: options.Json = False) -> None:
-    """Show the devices, the versions, and the kernels that training will use, and try those."""
+    """Show the devices, the versions, and the kernels that training will use."""
     import importlib.metadata
 
     import jax
     import numpy as np
 
     from calm_jax.core.types import compute_dtype
+    from calm_jax.kernels import attention
     from calm_jax.kernels.energy_loss import best_implementation, energy_loss
 
     samples, (mean, log_std), noise = (
@@ -32,12 +34,15 @@ def command(as_json: options.Json = False) -> None:
     error = float(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     device = jax.devices()[0]
-    result = {
+    result: dict[str, Any] = {
         "platform": device.platform,
         "device": device.device_kind,
         "devices": jax.device_count(),
         "dtype": compute_dtype().name,
-        "kernels": {"energy_loss": kernel},
+        "kernels": {
+            "energy_loss": kernel,
+            "attention": attention.best_implementation(2048, 64, compute_dtype()),
+        },
         "kernel_error": error,
         "ok": error < 1e-3,
         "versions": {"python": platform.python_version(), **versions},
@@ -46,6 +51,7 @@ def command(as_json: options.Json = False) -> None:
     lines = [
         f"Devices      {jax.device_count()} × {device.device_kind}, computing in {result['dtype']}",
         f"Energy loss  {kernel}; its gradient {verdict} the reference (error {error:.0e})",
+        f"Attention    {result['kernels']['attention']}",
         f"Versions     Python {platform.python_version()}",
         *(f"             {name} {version}" for name, version in versions.items()),
     ]

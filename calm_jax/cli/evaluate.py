@@ -52,12 +52,6 @@ def command(
         loaded = load(model, dtype=dtype and dtype.value)
         window = window or loaded.window or _DEFAULT_WINDOW
         reader = Reader(text_field, encoding, skip_broken)
-        limit = max_windows and 2 * (max_windows + 1) * window  # packing may drop tokens
-        tokens, source = evaluation_tokens(data, loaded.tokenizer, model, reader, limit)
-        if source == "train":
-            warn(f"{data[0]} has no validation split, so these scores are on its training text.")
-        for why, count in reader.skipped.items():
-            warn(f"Skipped {count:,} {why} records.")
         protocol = Protocol(
             window=window,
             samples=samples,
@@ -65,6 +59,13 @@ def command(
             batch_size=batch_size,
             seed=seed,
         )
+        tokens, source = evaluation_tokens(
+            data, loaded.tokenizer, model, reader, protocol.tokens_needed
+        )
+        if source == "train":
+            warn(f"{data[0]} has no validation split, so these scores are on its training text.")
+        for why, count in reader.skipped.items():
+            warn(f"Skipped {count:,} {why} records.")
         if isinstance(loaded.model, Autoencoder):
             result = evaluate_autoencoder(loaded.model, loaded.tokenizer, tokens, protocol)
             text = describe_reconstruction(result)

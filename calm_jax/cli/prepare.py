@@ -1,17 +1,19 @@
 """`calm prepare`"""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
+from calm_jax.errors import InputError
 
 
 def command(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Files, folders, globs or tfds:NAME.")
+    ],
+    out: Annotated[str, Option(metavar="DIR", help="The folder to write.")],
     valid: Annotated[
         list[str] | None, Option(metavar="INPUT", help="Validation text. May be repeated.")
     ] = None,
@@ -27,6 +29,9 @@ def command(
     vocab_size: Annotated[
         int, Option(max=2**24, metavar="N", help="The size of a tokenizer that is trained.")
     ] = 2048,
+    shard: Annotated[
+        str, Option(metavar="I/N", help="Be worker I of N, counting from 0, on one --out.")
+    ] = "0/1",
     text_field: options.TextField = None,
     encoding: options.Encoding = "utf-8",
     skip_broken: options.SkipBroken = False,
@@ -37,6 +42,9 @@ def command(
     from calm_jax.text.readers import Reader
     from calm_jax.text.tokenizer import Tokenizer
 
+    worker, _, workers = shard.partition("/")
+    if not (worker.isdecimal() and workers.isdecimal() and int(worker) < int(workers)):
+        raise InputError(f"Cannot read --shard {shard}. Write I/N with I below N, such as 0/8.")
     result = prepare(
         inputs,
         out,
@@ -45,8 +53,12 @@ def command(
         tokenizer=Tokenizer.open(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
         reader=Reader(text_field, encoding, skip_broken),
+        worker=int(worker),
+        workers=int(workers),
     )
     lines = [f"Prepared {out}, with a vocabulary of {result['vocab_size']:,}."]
+    if result["parts_left"]:
+        lines = [f"This worker is done, and {out} awaits {result['parts_left']} parts. So far:"]
     for split in "train", "valid":
         lines.append(
             "  {}: {documents:,} documents, {tokens:,} tokens".format(split, **result[split])

@@ -1,9 +1,9 @@
 """`calm quickstart`"""
 
+import os
 import shlex
 import shutil
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -12,23 +12,23 @@ from calm_jax.cli import options
 from calm_jax.cli.output import describe_brier, describe_reconstruction, report
 
 
-def _next_commands(result: dict[str, Any], out: Path) -> list[str]:
+def _next_commands(result: dict[str, Any], out: str) -> list[str]:
     # After `make demo` the environment is not active, so `calm` alone would not be found.
     script = sys.argv[0]
     program = [sys.executable, "-m", "calm_jax"] if script.endswith(".py") else [script]
     program = ["calm"] if shutil.which("calm") == script else program
-    data, longer = ["--data", result["data"]], str(out / "calm-longer")
+    data, longer = ["--data", result["data"]], os.path.join(out, "calm-longer")
     commands = [
         ["generate", result["calm"], "--prompt", "import os"],
         ["eval", result["calm"], *data],
         ["train", "tiny-calm", *data, "--autoencoder", result["autoencoder"], "--out", longer],
-        ["prepare", "YOUR_TEXT", "--out", str(out / "your-data")],
+        ["prepare", "YOUR_TEXT", "--out", os.path.join(out, "your-data")],
     ]
     return [shlex.join(program + arguments) for arguments in commands]
 
 
 def command(
-    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")] = Path("runs/demo"),
+    out: Annotated[str, Option(metavar="DIR", help="The folder to write.")] = "runs/demo",
     steps: Annotated[
         int, Option(min=1, metavar="N", help="CALM's steps. The autoencoder takes half as many.")
     ] = 1500,

@@ -21,3 +21,21 @@ def reuse_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)  # other arenas hold at most 64 MB
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def set_library_defaults() -> None:
+    """Call before importing JAX. The user's own settings win."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "calm-jax", "xla"))
+    # Hosts and workers watch each other's files, so a bucket's listing must be fresh.
+    os.environ.setdefault("FSSPEC_GCS", '{"use_listings_cache": false}')
+
+
+def compile_without_a_tpu() -> None:
+    """Keeps libtpu from asking a cloud metadata server what it runs on."""
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+    )

@@ -1,25 +1,44 @@
 """`calm train`"""
 
-from pathlib import Path
+import importlib.util
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
+from calm_jax.errors import InputError
+
+
+def _weights(text: str | None) -> list[float] | None:
+    try:
+        return [float(word) for word in text.split(",")] if text else None
+    except ValueError:
+        raise InputError(f"Cannot read --mix {text}. Write numbers, such as 3,1.") from None
+
+
+def _steps(text: str | None) -> range | None:
+    if text is None:
+        return None
+    first, _, last = text.partition(":")
+    if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last)):
+        raise InputError(f"Cannot read --profile {text}. Write FIRST:LAST, such as 20:25.")
+    return range(int(first), int(last) + 1)
 
 
 def command(
-    config: Annotated[
-        str, Argument(help="A YAML file, or a preset such as tiny-autoencoder or tiny-calm.")
+    config: options.Config,
+    data: Annotated[
+        list[str],
+        Option(metavar="DIR", help="A folder from `calm prepare`, or tfds:NAME. Repeat it to mix."),
     ],
-    data: Annotated[Path, Option(metavar="DIR", help="A folder from `calm prepare`.")],
-    out: Annotated[Path, Option(metavar="RUN", help="The run's folder. An existing run resumes.")],
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")
-    ] = None,
+    out: Annotated[str, Option(metavar="RUN", help="The run's folder. An existing run resumes.")],
+    overrides: options.Overrides = None,
     autoencoder: Annotated[
-        Path | None, Option(metavar="MODEL", help="The frozen autoencoder of a CALM model.")
+        str | None, Option(metavar="MODEL", help="The frozen autoencoder of a CALM model.")
+    ] = None,
+    mix: Annotated[
+        str | None, Option(metavar="W,W", help="A weight for each --data. By default its size.")
     ] = None,
     steps: Annotated[int | None, Option(metavar="N", help="The step to stop at.")] = None,
     log_every: Annotated[int | None, Option(metavar="N", help="Steps between metrics.")] = None,
@@ -30,12 +49,39 @@ def command(
     seed: Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")] = None,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
+    profile: Annotated[
+        str | None, Option(metavar="FIRST:LAST", help="Record these steps for TensorBoard.")
+    ] = None,
+    wandb: Annotated[
+        str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")
+    ] = None,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")
+    ] = False,
+    coordinator: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", envvar="CALM_COORDINATOR", help="Or name process 0's address."),
+    ] = None,
+    processes: Annotated[
+        int | None, Option(min=1, metavar="N", envvar="CALM_PROCESSES", help="How many there are.")
+    ] = None,
+    process_id: Annotated[
+        int | None, Option(min=0, metavar="I", envvar="CALM_PROCESS_ID", help="Which this one is.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Train an autoencoder or a CALM model, or resume training it."""
+    weights, profiled = _weights(mix), _steps(profile)
+    if wandb and not importlib.util.find_spec("wandb"):
+        raise InputError(
+            "--wandb needs the wandb package. Install calm-jax with its `wandb` extra."
+        )
+    from calm_jax.core import hosts
     from calm_jax.core.mesh import make_mesh
-    from calm_jax.data.shards import Corpus
+    from calm_jax.paths import as_path
+    from calm_jax.progress import stderr
     from calm_jax.train.config import load_config
+    from calm_jax.train.inputs import open_data
     from calm_jax.train.trainer import train
 
     flags = {
@@ -47,11 +93,20 @@ def command(
         "dtype": dtype,
     }
     changes = [*(overrides or ()), *(f"{k}={v}" for k, v in flags.items() if v is not None)]
-    corpus = Corpus.open(data)
-    resolved = load_config(config, changes, vocab_size=corpus.tokenizer.vocab_size)
-    result = train(resolved, corpus, out, make_mesh(mesh), autoencoder)
+    load_config(config, changes)  # a mistake should not wait for other hosts or for the data
+    hosts.connect(
+        detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
+    )
+    stderr.quiet = not hosts.is_leader()
+    run, frozen = as_path(out), as_path(autoencoder) if autoencoder else None
+    mixture = open_data(data, weights, run, frozen)
+    resolved = load_config(config, changes, vocab_size=mixture.tokenizer.vocab_size)
+    result = train(
+        resolved, mixture, run, make_mesh(mesh), autoencoder=frozen, profile=profiled, wandb=wandb
+    )
+    loss = "not known" if result["loss"] is None else f"{result['loss']:.4f}"
     summary = (
-        "{path}: step {step:,}, loss {loss:.4f}, {tokens:,} tokens at {tokens_per_second:,.0f} "
+        "{path}: step {step:,}, loss {0}, {tokens:,} tokens at {tokens_per_second:,.0f} "
         "a second, {train_flops:.2e} FLOPs"
     )
-    report(result, summary.format(**result), as_json)
+    report(result, summary.format(loss, **result), as_json)

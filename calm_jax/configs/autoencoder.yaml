@@ -12,3 +12,4 @@ model:
 data: {window: 2048, batch_size: 256}
 optimizer: {lr: 3e-4, warmup: 1000}
 steps: 30000
+valid_every: 5000

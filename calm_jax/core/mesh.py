@@ -1,85 +1,69 @@
-"""The device mesh, and the one table that says which axes of an array it splits."""
+"""The device mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
 
 from calm_jax.errors import InputError
 
-MESH_AXES = ("data",)
+# From the slowest links to the fastest. `slices` follows from the devices.
+MESH_AXES = ("slices", "data", "fsdp", "tensor")
 
-# Logical axis → the mesh axes that split it.
-RULES: dict[str, tuple[str, ...]] = {"batch": ("data",)}
+
+def mesh_shape(spec: str | None, devices: int, slices: int = 1) -> dict[str, int]:
+    """Reads a `spec` such as "fsdp=16,tensor=2". Unless it is given, `data` takes what is left."""
+    given = {}
+    for part in spec.split(",") if spec else []:
+        name, _, size = (word.strip() for word in part.lower().partition("="))
+        if name not in MESH_AXES or name in given or not size.isdecimal() or int(size) < 1:
+            raise InputError(
+                f"Cannot read {part!r} in --mesh. Write AXIS=SIZE pairs, such as fsdp=4,tensor=2, "
+                f"with each axis once; the axes are {', '.join(MESH_AXES)}."
+            )
+        given[name] = int(size)
+    shape = dict.fromkeys(MESH_AXES, 1) | {"slices": slices} | given
+    if slices > 1 and shape["slices"] != slices:
+        raise InputError(f"--mesh {spec} does not match the {slices} slices that there are.")
+    needed = math.prod(shape.values())
+    if needed > devices:
+        raise InputError(f"--mesh {spec} needs {needed} devices, and there are {devices}.")
+    if "data" not in given:
+        if devices % needed:
+            raise InputError(f"--mesh {spec} does not divide the {devices} devices.")
+        shape["data"] = devices // needed
+    return shape
 
 
 def make_mesh(spec: str | None = None, devices: Sequence[Any] | None = None) -> Mesh:
-    """The mesh for a `spec` such as "data=4". By default all devices share the batch."""
+    """The mesh for `spec`, by default over all devices and with all of them sharing the batch."""
+    whole_job = devices is None and jax.process_count() > 1
     devices = devices or jax.devices()
-    sizes = dict.fromkeys(MESH_AXES, 1)
-    for part in (spec or f"data={len(devices)}").split(","):
-        name, _, size = (word.strip() for word in part.partition("="))
-        if name not in sizes or not size.isdecimal() or int(size) < 1:
-            raise InputError(
-                f"Cannot read {part!r} in --mesh. Write AXIS=SIZE, such as data={len(devices)}; "
-                f"the axes are: {', '.join(MESH_AXES)}."
-            )
-        sizes[name] = int(size)
-    needed = math.prod(sizes.values())
-    if needed > len(devices):
-        raise InputError(f"--mesh {spec} needs {needed} devices, and JAX sees {len(devices)}.")
-    auto = (AxisType.Auto,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), MESH_AXES, auto, devices=devices[:needed])
+    on_tpu = devices[0].platform == "tpu"
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if on_tpu else 1
+    sizes = tuple(mesh_shape(spec, len(devices), slices).values())
+    if (whole_job or slices > 1) and math.prod(sizes) != len(devices):
+        raise InputError(f"On several hosts, --mesh {spec} must use all {len(devices)} devices.")
+    devices = devices[: math.prod(sizes)]
+    if slices > 1:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            (1, *sizes[1:]), (slices, 1, 1, 1), devices, allow_split_physical_axes=True
+        )
+    else:
+        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
-    """How `mesh` holds an array with these logical axes. With none, it is replicated."""
-    return NamedSharding(mesh, PartitionSpec(*(RULES[axis] if axis else None for axis in axes)))
+def target_device() -> Any:
+    """The device that code is being traced for, which may be a TPU that is not attached."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device if device and device.platform == "tpu" else jax.devices()[0]
 
 
-def split_batch(x: jax.Array) -> jax.Array:
-    """Asks that the leading axis of `x` be split as a batch, if a mesh is in force."""
-    mesh = jax.sharding.get_abstract_mesh()
-    split = tuple(name for name in RULES["batch"] if name in mesh.auto_axes)
-    return lax.with_sharding_constraint(x, PartitionSpec(split)) if split else x
-
-
-def batch_shards(mesh: Mesh) -> int:
-    """Into how many parts `mesh` splits a batch."""
-    return math.prod(mesh.shape[axis] for axis in RULES["batch"])
-
-
-def map_batch_shards(function: Callable[..., Any], in_axes: Any, out_axes: Any) -> Any:
-    """Runs `function` on each device's share of the batch, as Pallas kernels require.
-
-    The axes say where each argument and result has its batch, as for `jax.vmap`. Without a mesh,
-    or inside the caller's own `shard_map`, this is `function` itself.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    if math.prod(mesh.shape[name] for name in mesh.auto_axes) == 1:
-        return function
-    split = tuple(name for name in RULES["batch"] if name in mesh.auto_axes) or mesh.auto_axes
-    shards = math.prod(mesh.shape[name] for name in split)
-
-    def spec(axis: int | None) -> PartitionSpec:
-        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, split)
-
-    def pad(x: jax.Array, axis: int | None) -> jax.Array:
-        return jnp.pad(x, [(0, -n % shards if i == axis else 0) for i, n in enumerate(x.shape)])
-
-    def mapped(*arguments: jax.Array) -> Any:
-        results = jax.shard_map(
-            function,
-            in_specs=tuple(map(spec, in_axes)),
-            out_specs=jax.tree.map(spec, out_axes),
-            axis_names=frozenset(mesh.auto_axes),
-            check_vma=False,
-        )(*map(pad, arguments, in_axes))
-        size = arguments[0].shape[in_axes[0]]
-        return jax.tree.map(lambda x, a: lax.slice_in_dim(x, 0, size, axis=a), results, out_axes)
-
-    return mapped
+def cuda_generation(device: Any) -> int:
+    """The major compute capability: 8 for Ampere, 9 for Hopper, and 0 if it is not NVIDIA's."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0  # AMD reports a name, such as "gfx942"

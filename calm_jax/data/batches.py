@@ -1,14 +1,15 @@
 """Training batches through Grain. A step's batch depends on the seed and the step alone."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grain
 import numpy as np
 
-from calm_jax.data.shards import Corpus, Split
-from calm_jax.errors import InputError
+from calm_jax.data.shards import Mixture, Split
 from calm_jax.text.packing import Packing, pack
+
+_READ_AHEAD = grain.ReadOptions(num_threads=8, prefetch_buffer_size=8)  # batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +40,8 @@ class _Windows:
         return np.resize(packed, self.window)
 
 
-def require_one_batch(corpus: Corpus, batch_size: int, window: int) -> None:
-    if len(corpus.train) < batch_size * window:
-        raise InputError(
-            f"{corpus.folder} has {len(corpus.train):,} training tokens, and one batch needs "
-            f"{batch_size * window:,} ({batch_size} windows of {window}). Add text, or lower "
-            "--batch-size or data.window."
-        )
-
-
 def training_batches(
-    corpus: Corpus,
+    mixture: Mixture,
     *,
     batch_size: int,
     window: int,
@@ -57,17 +49,20 @@ def training_batches(
     block_size: int,
     seed: int,
     steps: range,
+    rows: Sequence[int] | None = None,
 ) -> Iterator[np.ndarray]:
-    """The [batch_size, window] tokens of each of `steps`, read ahead in the background."""
-    require_one_batch(corpus, batch_size, window)
-    eos, pad = corpus.tokenizer.eos, corpus.tokenizer.pad
-    windows = _Windows(corpus.train, window, packing, block_size, eos, pad, seed)
-    batches = (
-        grain.MapDataset.range(len(windows))
-        .shuffle(seed)
-        .repeat()
-        .map_with_index(windows)
-        .batch(batch_size)
-        .slice(slice(steps.start, steps.stop))
-    )
-    return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)))
+    """The tokens of each of `steps`, read ahead. A host reads only the `rows` that it asks for."""
+    eos, pad = mixture.tokenizer.eos, mixture.tokenizer.pad
+    streams = []
+    for number, corpus in enumerate(mixture.corpora):
+        own_seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+        windows = _Windows(corpus.train, window, packing, block_size, eos, pad, own_seed)
+        order = grain.MapDataset.range(len(windows)).shuffle(own_seed).repeat()
+        streams.append(order.map_with_index(windows))
+    draws = grain.MapDataset.mix(streams, mixture.shares)
+
+    def batch(step: int) -> np.ndarray:
+        return np.stack([draws[step * batch_size + row] for row in rows or range(batch_size)])
+
+    batches = grain.MapDataset.range(steps.start, steps.stop).map(batch)
+    return iter(batches.to_iter_dataset(_READ_AHEAD))

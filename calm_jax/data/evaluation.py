@@ -1,15 +1,15 @@
 """The tokens to evaluate on, from a prepared folder or straight from text."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from calm_jax.data.prepare import read_pieces, tokenize
 from calm_jax.data.shards import MANIFEST, Corpus
+from calm_jax.data.tokenize import tokenize
 from calm_jax.errors import InputError
-from calm_jax.text.files import find_files
+from calm_jax.paths import as_path
 from calm_jax.text.readers import Reader
+from calm_jax.text.sources import find_sources
 from calm_jax.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 2**26  # they are held in memory
@@ -20,16 +20,16 @@ def evaluation_tokens(
 ) -> tuple[np.ndarray, str]:
     """The first `limit` tokens of `inputs`, and what they are: "valid", "train" or "text"."""
     stop = min(limit or MAX_TOKENS + 1, MAX_TOKENS + 1)
-    if any(MANIFEST.is_in(Path(name)) for name in inputs):
+    if any(MANIFEST.is_in(as_path(name)) for name in inputs):
         if len(inputs) > 1:
             raise InputError("Give --data one prepared folder, or else text alone.")
-        corpus = Corpus.open(Path(inputs[0]))
+        corpus = Corpus.open(inputs[0])
         tokenizer.require_same(corpus.tokenizer, model, inputs[0])
         source, split = ("valid", corpus.valid) if len(corpus.valid) else ("train", corpus.train)
         tokens = split[:stop]
     else:
         parts, count = [np.empty(0, np.int32)], 0
-        for _, part in tokenize(read_pieces(find_files(inputs), reader), tokenizer):
+        for _, part in tokenize(reader.pieces(find_sources(inputs, held_out=True)), tokenizer):
             parts.append(part.astype(np.int32))
             if (count := count + len(part)) >= stop:
                 break

@@ -1,173 +1,203 @@
-"""From users' text to token shards, in one streaming pass."""
+"""From users' text to token shards.
 
-import concurrent.futures
+The sources are grouped into parts. Each part is streamed into its own shards and then marked as
+done, so that workers can share the parts and an interrupted one loses only the part in hand.
+"""
+
+import collections
 import contextlib
 import dataclasses
 import hashlib
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from calm_jax.data.shards import MANIFEST, ShardWriter, token_dtype
+from calm_jax.data.shards import MANIFEST, SPLITS, ShardWriter, merge_splits, token_dtype
+from calm_jax.data.tokenize import tokenize
 from calm_jax.errors import InputError
+from calm_jax.locks import exclusive
+from calm_jax.paths import Path, PathLike, absolute, as_path, is_file
 from calm_jax.progress import progress
-from calm_jax.storage import exclusive, require_empty
-from calm_jax.text.files import find_files
+from calm_jax.storage import make_folder, names_in, read_json, require_empty, write_atomically
 from calm_jax.text.readers import Piece, Reader
+from calm_jax.text.sources import Source, find_sources, identity, size_and_version
 from calm_jax.text.tokenizer import Tokenizer
 
 TOKENIZER_SAMPLE = 2**26  # characters from the start of the corpus
 HOLD_OUT_EVERY, HOLD_OUT_TOKENS = 20, 2**20
-_BATCH_CHARACTERS, _BATCH_PIECES = 2**21, 8192
-_STAGING = ".staging"
+PART_BYTES = 2**28  # of input; a file is never divided
+_MARKS = ".parts"
 
 
-def read_pieces(files: Iterable[Path], reader: Reader) -> Iterator[Piece]:
-    for file in files:
-        yield from reader.pieces(file)
-
-
-def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Piece, np.ndarray]]:
-    """Each piece with its tokens, BOS and EOS included.
-
-    While one batch is tokenized on every core, this thread reads the next and yields the last.
-    """
-    dtype = token_dtype(tokenizer)
-
-    def encode(batch: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
-        encoded = []
-        for piece, ids in zip(batch, tokenizer.encode_pieces([p.text for p in batch]), strict=True):
-            ids = tokenizer.prefix * piece.starts_document + ids
-            encoded.append((piece, np.array(ids + [tokenizer.eos] * piece.ends_document, dtype)))
-        return encoded
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        running = pool.submit(encode, [])
-        for batch in _batches(pieces):
-            previous, running = running, pool.submit(encode, batch)
-            yield from previous.result()
-        yield from running.result()
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
-            yield batch
-            batch, characters = [], 0
-    yield batch
-
-
-def _tokenizer_sample(pieces: Iterable[Piece]) -> Iterator[str]:
-    characters = 0
-    for piece in pieces:
-        yield piece.text
-        if (characters := characters + len(piece.text)) >= TOKENIZER_SAMPLE:
-            return
+class _Part(NamedTuple):
+    number: int
+    split: str
+    sources: list[Source]
+    holds_out: bool
+    request: str  # a digest of its sources and of how they are read
 
 
 def prepare(
-    inputs: Sequence[str | Path],
-    out: Path,
+    inputs: Sequence[PathLike],
+    out: PathLike,
     *,
-    valid: Sequence[str | Path] = (),
+    valid: Sequence[PathLike] = (),
     hold_out: bool = True,
     tokenizer: Tokenizer | None = None,
     vocab_size: int = 2048,
     reader: Reader | None = None,
+    worker: int = 0,
+    workers: int = 1,
 ) -> dict[str, Any]:
-    """Writes the prepared folder `out` and returns its counts.
+    """Writes this worker's parts of the prepared folder `out`, and returns the counts so far.
 
-    Without `valid`, and if `hold_out`, every 20th document goes to validation until that has a
-    million tokens. Asking again for what `out` already holds does nothing.
+    Without `valid`, and if `hold_out`, every 20th document of the first part goes to validation
+    until that has a million tokens. Asking again for what `out` already holds does nothing.
     """
-    reader = reader or Reader()
-    valid_files = find_files(valid)
-    elsewhere = {file.resolve() for file in valid_files}
-    train_files = [
-        file
-        for file in find_files(inputs)
-        if file.resolve() not in elsewhere and not file.resolve().is_relative_to(out.resolve())
-    ]
-    if not train_files:
-        raise InputError("No file is left for training: each is under --valid or inside --out.")
-    hold_out = hold_out and not valid_files
-    stamps = [
-        [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-        for files in (train_files, valid_files)
-    ]
-    options = reader.text_field, reader.encoding, reader.skip_broken, hold_out
-    request = json.dumps([stamps, options, tokenizer.fingerprint if tokenizer else vocab_size])
-    request = hashlib.sha256(request.encode()).hexdigest()
-
-    with exclusive(out):
+    out, reader = as_path(out), reader or Reader()
+    if workers > 1 and tokenizer is None:
+        raise InputError("Workers must share one tokenizer: give --shard a --tokenizer.")
+    parts = _plan(inputs, valid, out, reader, hold_out)
+    request = _digest(
+        [p.request for p in parts], tokenizer.fingerprint if tokenizer else vocab_size
+    )
+    with exclusive(out, f".lock-{worker}"):
         if not MANIFEST.is_in(out):
-            with _staged(out) as staging:
-                if tokenizer is None:
-                    sample = read_pieces(train_files, dataclasses.replace(reader))
-                    tokenizer = Tokenizer.train(_tokenizer_sample(sample), vocab_size)
-                sources = [read_pieces(files, reader) for files in (train_files, valid_files)]
-                splits = _write_splits(staging, sources, tokenizer, hold_out)
-                tokenizer.save(staging)
-                facts = {"vocab_size": tokenizer.vocab_size, "dtype": token_dtype(tokenizer).str}
-                origin = {"request": request, "skipped": dict(reader.skipped)}
-                MANIFEST.write(staging, {**facts, **origin, "splits": splits})
-        manifest = MANIFEST.read(out)
+            if not (out / _MARKS).exists():
+                require_empty(out, "prepared data")
+            make_folder(out / _MARKS)
+            write_atomically(out / _MARKS / "started", "")
+            tokenizer = tokenizer or _train_tokenizer(parts, reader, vocab_size)
+            for part in parts[worker::workers]:
+                if _finished(out, part, tokenizer) is None:
+                    _write_part(out, part, tokenizer, dataclasses.replace(reader))
+            marks = [mark for part in parts if (mark := _finished(out, part, tokenizer))]
+            manifest = _assemble(marks, tokenizer, request)
+            if len(marks) < len(parts):
+                return _summary(out, manifest, parts_left=len(parts) - len(marks))
+            _publish(out, manifest, tokenizer)
+    manifest = MANIFEST.read(out)
     if manifest["request"] != request:
         raise InputError(
             f"{out} holds data prepared from other files or with other options. "
             "Choose another --out, or delete it."
         )
-    counts = {
-        name: {key: split[key] for key in ("documents", "tokens")}
-        for name, split in manifest["splits"].items()
+    return _summary(out, manifest, parts_left=0)
+
+
+def _digest(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _plan(
+    inputs: Sequence[PathLike], valid: Sequence[PathLike], out: Path, reader: Reader, hold_out: bool
+) -> list[_Part]:
+    valid_sources = find_sources(valid, held_out=True)
+    elsewhere, inside = set(map(identity, valid_sources)), f"{absolute(out)}/"
+    train_sources = [
+        source
+        for source in find_sources(inputs)
+        if (name := identity(source)) not in elsewhere and not name.startswith(inside)
+    ]
+    if not train_sources:
+        raise InputError("No file is left for training: each is under --valid or inside --out.")
+    options = reader.text_field, reader.encoding, reader.skip_broken
+    parts: list[_Part] = []
+    for split, sources in zip(SPLITS, (train_sources, valid_sources), strict=True):
+        for group, stamps in _groups(sources):
+            holds_out = hold_out and not valid_sources and not parts
+            request = _digest(split, stamps, options, holds_out)
+            parts.append(_Part(len(parts), split, group, holds_out, request))
+    return parts
+
+
+def _groups(sources: list[Source]) -> Iterator[tuple[list[Source], list[Any]]]:
+    group, stamps, total = [], [], 0
+    for source in sources:
+        size, version = size_and_version(source)
+        group.append(source)
+        stamps.append((identity(source), size, version))
+        if (total := total + size) >= PART_BYTES:
+            yield group, stamps
+            group, stamps, total = [], [], 0
+    if group:
+        yield group, stamps
+
+
+def _train_tokenizer(parts: list[_Part], reader: Reader, vocab_size: int) -> Tokenizer:
+    def sample(pieces: Iterable[Piece]) -> Iterator[str]:
+        characters = 0
+        for piece in pieces:
+            yield piece.text
+            if (characters := characters + len(piece.text)) >= TOKENIZER_SAMPLE:
+                return
+
+    sources = (source for part in parts if part.split == "train" for source in part.sources)
+    return Tokenizer.train(sample(dataclasses.replace(reader).pieces(sources)), vocab_size)
+
+
+def _finished(out: Path, part: _Part, tokenizer: Tokenizer) -> dict[str, Any] | None:
+    path = out / _MARKS / f"{part.number}.json"
+    mark = read_json(path) if is_file(path) else {}
+    return mark if mark.get("request") == [part.request, tokenizer.fingerprint] else None
+
+
+def _write_part(out: Path, part: _Part, tokenizer: Tokenizer, reader: Reader) -> None:
+    mark = out / _MARKS / f"{part.number}.json"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(exclusive(out, f"{_MARKS}/{part.number}.lock"))
+        if is_file(mark):  # from other sources, and about to lose its shards
+            mark.unlink()
+        writers = {
+            s: stack.enter_context(ShardWriter(out, f"{s}-{part.number:05}")) for s in SPLITS
+        }
+        advance = stack.enter_context(progress(f"Tokens in part {part.number}", None))
+        train, valid = writers.values()
+        for piece, tokens in tokenize(reader.pieces(part.sources), tokenizer):
+            if piece.starts_document:
+                its_turn = (train.documents + valid.documents + 1) % HOLD_OUT_EVERY == 0
+                held = part.holds_out and its_turn and valid.tokens < HOLD_OUT_TOKENS
+                writer = valid if held else writers[part.split]
+            writer.write(tokens, ends_document=piece.ends_document)
+            advance(len(tokens))
+    splits = {name: writer.describe() for name, writer in writers.items()}
+    request = [part.request, tokenizer.fingerprint]
+    write_atomically(mark, json.dumps({"request": request, "skipped": reader.skipped, **splits}))
+
+
+def _assemble(marks: list[dict[str, Any]], tokenizer: Tokenizer, request: str) -> dict[str, Any]:
+    skipped = sum((collections.Counter(mark["skipped"]) for mark in marks), collections.Counter())
+    return {
+        "vocab_size": tokenizer.vocab_size,
+        "dtype": token_dtype(tokenizer).str,
+        "request": request,
+        "skipped": dict(skipped),
+        "splits": {split: merge_splits([mark[split] for mark in marks]) for split in SPLITS},
     }
-    totals = {key: sum(c[key] for c in counts.values()) for key in ("documents", "tokens")}
-    skipped = {"skipped": sum(manifest["skipped"].values()), "skipped_as": manifest["skipped"]}
-    return {**totals, **counts, **skipped, "vocab_size": manifest["vocab_size"], "path": str(out)}
 
 
-def _write_splits(
-    folder: Path,
-    sources: list[Iterator[Piece]],
-    tokenizer: Tokenizer,
-    hold_out: bool,
-) -> dict[str, Any]:
-    train, valid = ShardWriter(folder, "train"), ShardWriter(folder, "valid")
-    with contextlib.closing(train), contextlib.closing(valid), progress("Tokens", None) as advance:
-        for home, pieces in zip((train, valid), sources, strict=True):
-            for piece, tokens in tokenize(pieces, tokenizer):
-                if piece.starts_document:
-                    its_turn = (train.documents + valid.documents + 1) % HOLD_OUT_EVERY == 0
-                    held = hold_out and its_turn and valid.tokens < HOLD_OUT_TOKENS
-                    writer = valid if held else home
-                writer.write(tokens, ends_document=piece.ends_document)
-                advance(len(tokens))
-    if not train.documents:
+def _publish(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """Workers that finish together may each do this, to the same effect."""
+    splits = manifest["splits"]
+    if not splits["train"]["documents"]:
         raise InputError("The input holds no text: every file or record is empty or was skipped.")
-    return {"train": train.describe(), "valid": valid.describe()}
+    used = {shard["file"] for split in splits.values() for shard in split["shards"]}
+    for name in names_in(out):
+        if ShardWriter.NAME.fullmatch(name) and name not in used:  # of an attempt on other sources
+            (out / name).unlink(missing_ok=True)
+    tokenizer.save(out)
+    MANIFEST.write(out, manifest)
 
 
-@contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A folder whose files move into `out` on success, the manifest last."""
-    staging = out / _STAGING
-    # A finished staging folder means that an earlier move was interrupted.
-    if not MANIFEST.is_in(staging):
-        require_empty(out, "prepared data")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    try:
-        yield staging
-    except BaseException:
-        shutil.rmtree(staging)
-        raise
-    for file in sorted(staging.iterdir(), key=lambda file: file.name == MANIFEST.name):
-        file.replace(out / file.name)
-    staging.rmdir()
+def _summary(out: Path, manifest: dict[str, Any], parts_left: int) -> dict[str, Any]:
+    keys = "documents", "tokens"
+    counts = {name: {key: split[key] for key in keys} for name, split in manifest["splits"].items()}
+    return {
+        **{key: sum(split[key] for split in counts.values()) for key in keys},
+        **counts,
+        "skipped": sum(manifest["skipped"].values()),
+        "skipped_as": manifest["skipped"],
+        "vocab_size": manifest["vocab_size"],
+        "parts_left": parts_left,
+        "path": str(out),
+    }

@@ -4,20 +4,24 @@ A flat file needs no index, so any window is one ranged read, whatever the windo
 """
 
 import bisect
+import contextlib
 import dataclasses
 import hashlib
 import itertools
-import os
-from pathlib import Path
-from typing import Any, BinaryIO, Self
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from calm_jax.errors import InputError
-from calm_jax.storage import Manifest
+from calm_jax.paths import Path, PathLike, as_path, file_sizes, read_range
+from calm_jax.storage import Manifest, durable
 from calm_jax.text.tokenizer import Tokenizer
 
 MANIFEST = Manifest("calm-data.json", version=1)
+SPLITS = "train", "valid"
 SHARD_TOKENS = 2**28
 
 
@@ -25,37 +29,42 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
 
-class ShardWriter:
-    """Appends tokens to a split, starting a new file whenever one is full."""
+class ShardWriter(contextlib.ExitStack):
+    """Appends tokens to files that start with `prefix`, moving on whenever one is full."""
 
-    def __init__(self, folder: Path, split: str) -> None:
-        self._folder, self._split = folder, split
-        self._file: BinaryIO | None = None
+    NAME = re.compile(r"(train|valid)-\d{5,}-\d{3,}\.bin")
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        super().__init__()
+        self._folder, self._prefix = folder, prefix
         self._shards: list[dict[str, Any]] = []
         self._digest = hashlib.sha256()
         self.documents = self.tokens = 0
 
     def write(self, tokens: np.ndarray, *, ends_document: bool) -> None:
-        if self._file is None or self._shards[-1]["tokens"] >= SHARD_TOKENS:
+        if not self._shards or self._shards[-1]["tokens"] >= SHARD_TOKENS:
             self.close()
-            self._shards.append({"file": f"{self._split}-{len(self._shards):05}.bin", "tokens": 0})
-            self._file = (self._folder / self._shards[-1]["file"]).open("wb")
-        self._file.write(tokens.data)
-        self._digest.update(tokens.data)
+            self._shards.append({"file": f"{self._prefix}-{len(self._shards):03}.bin", "tokens": 0})
+            self._file = self.enter_context(durable(self._folder / self._shards[-1]["file"]))
+        self._file.write(content := tokens.tobytes())
+        self._digest.update(content)
         self._shards[-1]["tokens"] += len(tokens)
         self.tokens += len(tokens)
         self.documents += ends_document
 
-    def close(self) -> None:
-        if self._file is not None:
-            with self._file as file:
-                self._file = None
-                file.flush()
-                os.fsync(file.fileno())
-
     def describe(self) -> dict[str, Any]:
         counts = {"documents": self.documents, "tokens": self.tokens}
         return {**counts, "sha256": self._digest.hexdigest(), "shards": self._shards}
+
+
+def merge_splits(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The description of several writers' tokens, one after another."""
+    return {
+        "documents": sum(part["documents"] for part in parts),
+        "tokens": sum(part["tokens"] for part in parts),
+        "sha256": hashlib.sha256("".join(part["sha256"] for part in parts).encode()).hexdigest(),
+        "shards": [shard for part in parts for shard in part["shards"]],
+    }
 
 
 class Split:
@@ -67,9 +76,12 @@ class Split:
         self._dtype = dtype
         self._files = [folder / shard["file"] for shard in shards]
         self._starts = list(itertools.accumulate((s["tokens"] for s in shards), initial=0))
-        for file, shard in zip(self._files, shards, strict=True):
-            if not file.is_file() or file.stat().st_size != shard["tokens"] * dtype.itemsize:
-                raise InputError(f"{file} is missing or cut off. Copy or prepare the data again.")
+        sizes = file_sizes(folder)
+        for shard in shards:
+            if sizes.get(shard["file"]) != shard["tokens"] * dtype.itemsize:
+                raise InputError(
+                    f"{folder / shard['file']} is missing or cut off. Copy or prepare it again."
+                )
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -80,9 +92,9 @@ class Split:
         while at < stop:
             shard = bisect.bisect_right(self._starts, at) - 1
             count = min(stop, self._starts[shard + 1]) - at
-            with self._files[shard].open("rb") as file:
-                file.seek((at - self._starts[shard]) * self._dtype.itemsize)
-                parts.append(np.frombuffer(file.read(count * self._dtype.itemsize), self._dtype))
+            first, size = at - self._starts[shard], self._dtype.itemsize
+            content = read_range(self._files[shard], first * size, (first + count) * size)
+            parts.append(np.frombuffer(content, self._dtype))
             at += count
         return np.concatenate(parts).astype(np.int32)
 
@@ -97,11 +109,44 @@ class Corpus:
     valid: Split
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        if not MANIFEST.is_in(folder):
-            cause = "is not prepared data" if folder.exists() else "does not exist"
+    def open(cls, folder: PathLike) -> Self:
+        if not MANIFEST.is_in(folder := as_path(folder)):
+            cause = "is not prepared data, or not finished" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {cause}. Make it with: calm prepare INPUT --out DIR")
         manifest = MANIFEST.read(folder)
         dtype = np.dtype(manifest["dtype"])
-        train, valid = (Split(folder, manifest["splits"][s], dtype) for s in ("train", "valid"))
+        train, valid = (Split(folder, manifest["splits"][s], dtype) for s in SPLITS)
         return cls(folder, Tokenizer.open(folder), train, valid)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """Corpora with one tokenizer, and the share of the training windows that each supplies."""
+
+    corpora: list[Corpus]
+    shares: list[float]
+
+    @classmethod
+    def open(cls, folders: Sequence[PathLike], weights: Sequence[float] | None = None) -> Self:
+        """By default a corpus weighs as much as it has tokens."""
+        first, *others = corpora = [Corpus.open(folder) for folder in folders]
+        for other in others:
+            first.tokenizer.require_same(other.tokenizer, str(first.folder), str(other.folder))
+        weights = weights or [len(corpus.train) for corpus in corpora]
+        if len(weights) != len(corpora) or not all(0 < weight < math.inf for weight in weights):
+            raise InputError(f"--mix needs {len(corpora)} numbers above 0, one for each --data.")
+        return cls(corpora, [weight / sum(weights) for weight in weights])
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpora[0].tokenizer
+
+    def require_one_batch(self, batch_size: int, window: int) -> None:
+        for corpus, share in zip(self.corpora, self.shares, strict=True):
+            windows = math.ceil(batch_size * share)
+            if len(corpus.train) < windows * window:
+                raise InputError(
+                    f"{corpus.folder} has {len(corpus.train):,} training tokens, and one batch "
+                    f"needs {windows * window:,} ({windows} windows of {window}). Add text, or "
+                    "lower --batch-size or data.window."
+                )

@@ -119,14 +119,14 @@ def _run(
     start = time.perf_counter()
     state = jax.block_until_ready(prefill(model, prompts))
     elapsed = time.perf_counter() - start
-    decode = _decode.lower(model, state, new_blocks, eos=eos).compile()
+    state = _decode(model, state, 0, eos=eos)  # draws nothing, and compiles off the clock
     nbytes = sum(cache.nbytes for cache in state.caches)
 
     count = 1
     while True:
         start = time.perf_counter()
         until = min(count + _BLOCKS_PER_UPDATE, new_blocks) if stream else new_blocks
-        state = decode(model, state, until)
+        state = _decode(model, state, until, eos=eos)
         count, ended = int(state.drawn), bool(np.all(np.array(state.ended)))
         drawn = np.array(state.blocks)[:, :count].reshape(len(rows), -1)
         elapsed += time.perf_counter() - start

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from calm_jax.cache import ExactCache
-from calm_jax.core.mesh import split_batch
+from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.models import LanguageModel
 
 
@@ -70,4 +70,5 @@ def decode(model: LanguageModel, state: State, until: Array | int, *, eos: int) 
         ended = state.ended | jnp.any(block == eos, -1)
         return State(caches, blocks, state.drawn + 1, ended, state.keys)
 
-    return lax.while_loop(lambda state: (state.drawn < until) & ~state.ended.all(), step, state)
+    state = lax.while_loop(lambda state: (state.drawn < until) & ~state.ended.all(), step, state)
+    return state._replace(blocks=constrain(state.blocks), ended=constrain(state.ended))

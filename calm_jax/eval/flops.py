@@ -1,4 +1,4 @@
-"""Training FLOPs per token: two for each use of a matrix weight, thrice that with a gradient."""
+"""FLOPs per token: two for each use of a matrix weight, and thrice that with its gradient."""
 
 from calm_jax.layers.backbone import BackboneConfig
 from calm_jax.models import AutoencoderConfig, CalmConfig
@@ -26,13 +26,21 @@ def _backbone(config: BackboneConfig, positions: int) -> int:
     return 2 * config.layers * (weights + positions * config.width)
 
 
-def autoencoder_training_flops(config: AutoencoderConfig) -> float:
-    return 3 * (_encoder(config) + _decoder(config)) / config.block_size
+def _calm_trunk(config: CalmConfig, window: int) -> int:
+    size = config.block_size
+    return 4 * (size + 1) * config.backbone.width**2 + _backbone(config.backbone, window // size)
+
+
+def autoencoder_flops(config: AutoencoderConfig) -> float:
+    """To encode and decode."""
+    return (_encoder(config) + _decoder(config)) / config.block_size
+
+
+def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
+    head = config.head.sampling_flops(config.backbone.width, config.latent_size)
+    return (_calm_trunk(config, window) + head + _decoder(autoencoder)) / config.block_size
 
 
 def calm_training_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
-    size, width = config.block_size, config.backbone.width
-    compressor = 2 * (size + 1) * 2 * width**2
-    backbone = _backbone(config.backbone, window // size)
-    head = config.head.training_flops(width, config.latent_size)
-    return (3 * (compressor + backbone + head) + _encoder(autoencoder)) / size
+    head = config.head.training_flops(config.backbone.width, config.latent_size)
+    return (3 * (_calm_trunk(config, window) + head) + _encoder(autoencoder)) / config.block_size

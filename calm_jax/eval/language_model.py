@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from calm_jax.cache import Branches
-from calm_jax.core.mesh import split_batch
+from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS, brier, brier_lm
 from calm_jax.eval.windows import IGNORED, Protocol, cut, mean_and_stderr, score_windows
@@ -54,7 +54,7 @@ def _score(
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
     scores = brier(continuations(model, jnp.maximum(prefixes, 0), keys, samples), targets)
     counted = jnp.cumprod((targets != IGNORED) & (targets != pad), -1)
-    return (scores * counted).sum(1), counted.sum(1)
+    return constrain((scores * counted).sum(1)), constrain(counted.sum(1))
 
 
 def evaluate_language_model(

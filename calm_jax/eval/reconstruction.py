@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from calm_jax.core.mesh import split_batch
+from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.eval.windows import IGNORED, Protocol, cut, score_windows
 from calm_jax.models import Autoencoder
 from calm_jax.models.base import require_whole_blocks
@@ -28,7 +28,7 @@ def _score(
     decoded = model.decode(jnp.stack([mean, mean + jnp.exp(log_std) * noise], 1))
     counted = ((windows != IGNORED) & (windows != pad))[:, None]
     correct = decoded.reshape(len(windows), 2, -1) == windows[:, None]
-    return (correct & counted).sum(-1), counted.sum(-1)
+    return constrain((correct & counted).sum(-1)), constrain(counted.sum(-1))
 
 
 def evaluate_autoencoder(

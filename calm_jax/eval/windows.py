@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from calm_jax.core.sharding import shards
 from calm_jax.progress import progress
 
 IGNORED = -1  # in place of a token that is padding, or lies past the end
@@ -18,6 +19,11 @@ class Protocol:
     max_windows: int | None = None
     batch_size: int = 8
     seed: int = 0
+
+    @property
+    def tokens_needed(self) -> int | None:
+        """Enough for `max_windows`, even if packing drops every other token."""
+        return self.max_windows and 2 * (self.max_windows + 1) * self.window
 
 
 def cut(stream: np.ndarray, length: int, stride: int, count: int) -> np.ndarray:
@@ -34,6 +40,7 @@ def score_windows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sums and counts that `score(windows, their numbers)` gives for each window."""
     batch_size = min(batch_size, len(windows))
+    batch_size += -batch_size % shards(jax.sharding.get_abstract_mesh(), "batch")
     results = []
     with progress("Evaluating", len(windows)) as advance:
         for first in range(0, len(windows), batch_size):

@@ -4,15 +4,15 @@ import dataclasses
 from typing import Annotated, ClassVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax.config import Bound, Count
+from calm_jax.core.random import by_row
 from calm_jax.core.types import Posterior
 from calm_jax.heads.base import HeadConfig
 from calm_jax.kernels.energy_loss import Implementation, energy_loss
-from calm_jax.layers.linear import Linear
+from calm_jax.layers.linear import FAN_IN, FAN_OUT, Linear
 from calm_jax.layers.norms import LayerNorm
 
 
@@ -33,22 +33,32 @@ class EnergyHeadConfig(HeadConfig):
     def build(self, width: int, latent_size: int, *, rngs: nnx.Rngs) -> "EnergyHead":
         return EnergyHead(self, width, latent_size, rngs=rngs)
 
+    def sampling_flops(self, width: int, latent_size: int) -> int:
+        return 2 * ((6 * self.blocks + 2) * width**2 + (self.noise_size + latent_size) * width)
+
     def training_flops(self, width: int, latent_size: int) -> int:
-        per_position = (1 + self.blocks) * width**2
-        per_sample = (5 * self.blocks + 1) * width**2 + (self.noise_size + latent_size) * width
-        return 2 * (per_position + self.samples * (per_sample + self.targets * latent_size))
+        shared = 2 * (1 + self.blocks) * width**2  # the work on the state
+        each = self.sampling_flops(width, latent_size) - shared + 2 * self.targets * latent_size
+        return shared + self.samples * each
+
+    def training_activations(self, width: int, latent_size: int, remat: bool) -> int:
+        return self.samples * width * (self.blocks + 7 if remat else 6 * self.blocks + 3)
+
+
+def _centred_uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    return jax.random.uniform(key, shape, minval=-0.5, maxval=0.5)
 
 
 class Block(nnx.Module):
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
         self.norm = LayerNorm(width)
         # One linear map of concat(x, y), split so that all samples share the work on y.
-        self.from_sample = Linear(width, width, bias=False, rngs=rngs)
-        self.from_state = Linear(width, width, rngs=rngs)
-        self.mix = Linear(width, width, rngs=rngs)
-        self.gate = Linear(width, width, rngs=rngs)
-        self.up = Linear(width, width, rngs=rngs)
-        self.down = Linear(width, width, rngs=rngs)
+        self.from_sample = Linear(width, width, FAN_OUT, bias=False, rngs=rngs)
+        self.from_state = Linear(width, width, FAN_OUT, rngs=rngs)
+        self.mix = Linear(width, width, FAN_IN, rngs=rngs)
+        self.gate = Linear(width, width, FAN_OUT, rngs=rngs)
+        self.up = Linear(width, width, FAN_OUT, rngs=rngs)
+        self.down = Linear(width, width, FAN_IN, rngs=rngs)
 
     def __call__(self, x: Array, y: Array) -> Array:
         u = jax.nn.silu(self.from_sample(self.norm(x)) + self.from_state(y))
@@ -78,27 +88,41 @@ class EnergyHead(nnx.Module):
         self.out = Linear(width, latent_size, std=0.0, rngs=rngs)
 
     def __call__(
-        self, hidden: Float[Array, "*positions width"], noise: Float[Array, "n *positions noise"]
+        self,
+        hidden: Float[Array, "*positions width"],
+        noise: Float[Array, "n *positions noise"],
+        *,
+        remat: bool = False,
     ) -> Float[Array, "n *positions l"]:
         """The latents that `noise`, uniform on [−½, ½), turns into."""
         x = self.noise_norm(self.noise_in(noise.astype(hidden.dtype)))
         y = self.state_norm(self.state_in(hidden))
+        apply = jax.checkpoint(Block.__call__) if remat else Block.__call__
         for block in self.blocks:
-            x = block(x, y)
+            x = apply(block, x, y)
         return self.out(jax.nn.silu(self.out_hidden(self.out_norm(x))))
 
     def sample(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Float[Array, "n *positions l"]:
-        shape = n, *hidden.shape[:-1], self.config.noise_size
-        return self(hidden, jax.random.uniform(key, shape, minval=-0.5, maxval=0.5))
+        return self(hidden, _centred_uniform(key, (n, *hidden.shape[:-1], self.config.noise_size)))
 
     def loss(
-        self, hidden: Float[Array, "*positions width"], target: Posterior, key: PRNGKeyArray
+        self,
+        hidden: Float[Array, "*positions width"],
+        target: Posterior,
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, "batch"] | None = None,
+        remat: bool = False,
     ) -> Float[Array, "*positions"]:
         config = self.config
         sample_key, target_key = jax.random.split(key)
-        shape = target.mean.shape[-1:] if config.share_target_noise else target.mean.shape
-        noise = jax.random.normal(target_key, (config.targets, *shape), jnp.float32)
-        samples = self.sample(hidden, sample_key, config.samples)
+        shape = config.samples, *hidden.shape[:-1], config.noise_size
+        samples = self(hidden, by_row(_centred_uniform, sample_key, shape, rows, 1), remat=remat)
+        if config.share_target_noise:
+            noise = jax.random.normal(target_key, (config.targets, target.mean.shape[-1]))
+        else:
+            shape = config.targets, *target.mean.shape
+            noise = by_row(jax.random.normal, target_key, shape, rows, 1)
         return energy_loss(samples, *target, noise, config.alpha, implementation=config.kernel)

@@ -1,50 +1,70 @@
 """Orbax checkpoints. Each item is a flat dictionary of named arrays, whatever the classes are."""
 
 import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import orbax.checkpoint as ocp
 
 from calm_jax.core.trees import named_arrays, with_arrays
-from calm_jax.errors import InputError
-
-_KEEP = 3
+from calm_jax.errors import InputError, TrainingError
+from calm_jax.paths import Path, absolute
 
 
 def latest_step(folder: Path) -> int | None:
-    """The last complete checkpoint. One that is still being written has another name."""
-    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
-    return max((int(name) for name in names if name.isdecimal()), default=None)
+    """The last checkpoint that was completed."""
+    return max(ocp.utils.checkpoint_steps(folder), default=None) if folder.is_dir() else None
 
 
 def restore(folder: Path, step: int, item: str, template: Any) -> Any:
-    """One item, with the structure, dtypes and shardings of `template`'s abstract arrays."""
-    path = folder.resolve() / str(step) / item
+    """One item, shaped like `template`: onto its leaves' shardings, or into NumPy without any."""
+    path = absolute(folder) / str(step) / item
+    targets = {
+        name: ocp.ArrayRestoreArgs(sharding=leaf.sharding)
+        if leaf.sharding
+        else ocp.RestoreArgs(restore_type=np.ndarray)
+        for name, leaf in named_arrays(template).items()
+    }
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            return with_arrays(template, checkpointer.restore(path, named_arrays(template)))
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(path, ocp.args.PyTreeRestore(restore_args=targets))
     except Exception as error:  # Orbax wraps a failed read in a bare Exception
         raise InputError(
             f"Cannot read the checkpoint {path.parent}: {str(error)[:300]}\n"
             "If it is damaged, move it away, and the one before it will be used."
         ) from None
-
-
-class Saver:
-    """Saves in the background. A checkpoint gets its name only once it is complete."""
-
-    def __init__(self, manager: ocp.CheckpointManager) -> None:
-        self._manager = manager
-
-    def save(self, step: int, **items: Any) -> None:
-        named = {name: ocp.args.StandardSave(named_arrays(tree)) for name, tree in items.items()}
-        self._manager.save(step, args=ocp.args.Composite(**named), force=True)
+    return with_arrays(template, arrays)
 
 
 @contextlib.contextmanager
-def saver(folder: Path) -> Iterator[Saver]:
-    options = ocp.CheckpointManagerOptions(max_to_keep=_KEEP, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(folder.resolve(), options=options) as manager:
-        yield Saver(manager)
+def saver(folder: Path, keep_last: int, keep_every: int | None) -> Iterator[Callable[..., None]]:
+    """Yields `save(step, **items)`, which writes in the background. Leaving waits for it.
+
+    Old checkpoints go only after a new one is complete, and unfinished ones go at the start.
+    """
+
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # as above
+            raise TrainingError(
+                f"Cannot save a checkpoint in {folder}: {str(error)[:300]}\n"
+                "The earlier ones are intact. Make room, and run the command again."
+            ) from None
+
+    def save(step: int, **items: Any) -> None:
+        named = {name: ocp.args.StandardSave(named_arrays(tree)) for name, tree in items.items()}
+        with explained():
+            manager.save(step, args=ocp.args.Composite(**named), force=True)
+
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=keep_last, keep_period=keep_every, cleanup_tmp_directories=True
+    )
+    manager = ocp.CheckpointManager(absolute(folder), options=options)
+    try:
+        yield save
+    finally:
+        with explained():
+            manager.close()

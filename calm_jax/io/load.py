@@ -1,18 +1,19 @@
 """One entry point for every stored model."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from calm_jax.core.sharding import shardings
 from calm_jax.core.trees import with_arrays
 from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.io import original, run
 from calm_jax.io.stored import Stored, abstract_model
+from calm_jax.paths import Path, PathLike, as_path, is_file
 from calm_jax.text.tokenizer import Tokenizer
 
 
@@ -31,26 +32,29 @@ class Loaded:
     window: int | None
 
 
-def load(path: str | Path, *, dtype: DTypeLike | None = None) -> Loaded:
+def load(path: PathLike, *, dtype: DTypeLike | None = None) -> Loaded:
     """Loads a run's last checkpoint, or a checkpoint in the original's format.
 
-    Neither needs PyTorch, and no code in a checkpoint is run.
+    Neither needs PyTorch, and no code in a checkpoint is run. Under `jax.set_mesh`, the weights
+    are placed on that mesh.
 
     Args:
         dtype: For weights and computation. By default float32 on a CPU, and bfloat16 elsewhere.
     """
-    folder, dtype = Path(path).expanduser(), compute_dtype(dtype)
+    folder, dtype = as_path(path), compute_dtype(dtype)
     stored = read_stored(folder)
     arrays = {name: np.asarray(array, dtype, "C") for name, array in stored.arrays.items()}
     model = with_arrays(abstract_model(stored.config, stored.autoencoder, dtype), arrays)
     tokenizer = Tokenizer.open(folder)
-    return Loaded(jax.device_put(model.unstacked()), tokenizer, stored.window)
+    model, mesh = model.unstacked(), jax.sharding.get_mesh()
+    placed = jax.device_put(model, None if mesh.empty else shardings(mesh, model))
+    return Loaded(placed, tokenizer, stored.window)
 
 
 def read_stored(folder: Path) -> Stored:
     if run.MANIFEST.is_in(folder):
         return run.read_run(folder)
-    if (folder / original.CONFIG_NAME).is_file():
+    if is_file(folder / original.CONFIG_NAME):
         return original.read_original(folder)
     marks = run.MANIFEST.name, original.CONFIG_NAME
     inside = sorted(str(file.parent) for mark in marks for file in folder.glob(f"*/{mark}"))

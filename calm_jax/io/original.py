@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from calm_jax.errors import InputError
 from calm_jax.io.stored import Stored
 from calm_jax.io.tensors import read_tensors
 from calm_jax.models import AutoencoderConfig, CalmConfig
+from calm_jax.paths import Path
 from calm_jax.storage import read_json
 
 Tensors = dict[str, np.ndarray]

@@ -3,13 +3,13 @@
 import collections
 import pickle
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from calm_jax.errors import InputError
+from calm_jax.paths import Path
 
 _STORAGES: dict[str, Any] = {
     "DoubleStorage": np.float64,
@@ -60,7 +60,7 @@ class _Unpickler(pickle.Unpickler):
 
 def read_torch_file(path: Path) -> dict[str, np.ndarray]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             tensors = dict(_Unpickler(archive, name).load())
         if not all(isinstance(k, str) and isinstance(v, np.ndarray) for k, v in tensors.items()):

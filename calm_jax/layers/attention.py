@@ -1,12 +1,12 @@
 """Causal attention with grouped KV heads and a rotary embedding."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from calm_jax.cache import AnyCache
-from calm_jax.layers.linear import Linear
+from calm_jax.kernels.attention import causal_attention
+from calm_jax.layers.linear import FAN_IN, FAN_OUT, Linear
 
 
 def rotate(
@@ -28,10 +28,10 @@ class Attention(nnx.Module):
     ) -> None:
         self.head_size = width // heads
         self.rope_theta = rope_theta
-        self.queries = Linear(width, width, bias=False, rngs=rngs)
-        self.keys = Linear(width, kv_heads * self.head_size, bias=False, rngs=rngs)
-        self.values = Linear(width, kv_heads * self.head_size, bias=False, rngs=rngs)
-        self.out = Linear(width, width, bias=False, rngs=rngs)
+        self.queries = Linear(width, width, FAN_OUT, bias=False, rngs=rngs)
+        self.keys = Linear(width, kv_heads * self.head_size, FAN_OUT, bias=False, rngs=rngs)
+        self.values = Linear(width, kv_heads * self.head_size, FAN_OUT, bias=False, rngs=rngs)
+        self.out = Linear(width, width, FAN_IN, bias=False, rngs=rngs)
 
     def __call__(
         self, x: Float[Array, "batch n width"], cache: AnyCache | None = None
@@ -44,7 +44,7 @@ class Attention(nnx.Module):
         positions = jnp.arange(n)[None] if cache is None else cache.positions(n)
         q, k = (rotate(y, positions, self.rope_theta) for y in (q, k))
         if cache is None:
-            mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            mixed = causal_attention(q, k, v)
         else:
             cache = cache.append(k, v)
             mixed = cache.attend(q)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import chex
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from calm_jax.cache import AnyCache, ExactCache
 from calm_jax.config import Config, Count, Positive
+from calm_jax.core.sharding import split_batch
 from calm_jax.errors import InputError
 from calm_jax.layers.attention import Attention
 from calm_jax.layers.linear import GatedMlp
@@ -80,13 +81,21 @@ class Backbone(nnx.Module):
         )(keys)
         self.norm = RmsNorm(config.width, config.norm_eps)
 
-    def __call__(self, x: Float[Array, "batch n width"]) -> Float[Array, "batch n width"]:
+    def __call__(
+        self, x: Float[Array, "batch n width"], *, remat: bool = False
+    ) -> Float[Array, "batch n width"]:
+        """With `remat`, the backward pass keeps each layer's input and computes the rest again."""
         chex.assert_shape(x, (None, None, self.config.width))
+
+        def apply(x: Array, layer: Layer) -> tuple[Array, Any]:
+            return layer(split_batch(x))
+
+        step = jax.checkpoint(apply) if remat else apply
         if isinstance(self.layers, Layer):
-            x, _ = lax.scan(lambda x, layer: layer(x), x, self.layers)
+            x, _ = lax.scan(step, x, self.layers)
         else:
             for layer in self.layers:
-                x, _ = layer(x)
+                x, _ = step(x, layer)
         return self.norm(x)
 
     def extend(

@@ -6,20 +6,31 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from calm_jax.core.sharding import Axes
 from calm_jax.weights import Dense, Weight
 
 INIT_STD = 0.02
 
+# Logical axes. A FAN_OUT map and the FAN_IN map after it exchange nothing in between.
+FAN_OUT, FAN_IN, PLAIN = ("width", "features"), ("features", "width"), ("width", None)
 
-def _normal(rows: int, columns: int, std: float, rngs: nnx.Rngs) -> Weight:
-    return Dense(std * jax.random.normal(rngs.params(), (rows, columns), jnp.float32))
+
+def _normal(shape: tuple[int, int], axes: Axes, std: float, rngs: nnx.Rngs) -> Weight:
+    return Dense(std * jax.random.normal(rngs.params(), shape, jnp.float32), axes)
 
 
 class Linear(nnx.Module):
     def __init__(
-        self, inputs: int, outputs: int, *, bias: bool = True, std: float = INIT_STD, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        axes: Axes = PLAIN,
+        *,
+        bias: bool = True,
+        std: float = INIT_STD,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.weight = _normal(inputs, outputs, std, rngs)
+        self.weight = _normal((inputs, outputs), axes, std, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
@@ -31,7 +42,7 @@ class Embedding(nnx.Module):
     """Token vectors. Its `dtype` is the one in which the layers after it compute."""
 
     def __init__(self, vocab_size: int, width: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.weight = _normal(vocab_size, width, INIT_STD, rngs)
+        self.weight = _normal((vocab_size, width), (None, "width"), INIT_STD, rngs)
         self.dtype = jnp.dtype(dtype)
 
     def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
@@ -43,9 +54,9 @@ class GatedMlp(nnx.Module):
     """down(silu(gate x) · up x), without biases."""
 
     def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
-        self.gate = Linear(width, hidden, bias=False, rngs=rngs)
-        self.up = Linear(width, hidden, bias=False, rngs=rngs)
-        self.down = Linear(hidden, width, bias=False, rngs=rngs)
+        self.gate = Linear(width, hidden, FAN_OUT, bias=False, rngs=rngs)
+        self.up = Linear(width, hidden, FAN_OUT, bias=False, rngs=rngs)
+        self.down = Linear(hidden, width, FAN_IN, bias=False, rngs=rngs)
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         return self.down(jax.nn.silu(self.gate(x)) * self.up(x))

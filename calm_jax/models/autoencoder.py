@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from calm_jax.config import Bound, Config, Count, Fraction, NonNegative, Positive
+from calm_jax.core.random import by_row
 from calm_jax.core.types import Posterior
 from calm_jax.kernels import vocabulary
 from calm_jax.layers.linear import Embedding, GatedMlp, Linear
@@ -131,15 +132,20 @@ class Autoencoder(nnx.Module):
         """The decoder's full logits, for analysis."""
         return self.embedding.weight.matmul(self._states(latents), transposed=True)
 
-    def corruption(self, key: PRNGKeyArray, tokens: Int[Array, "*batch n*k"]) -> Corruption:
-        """Draws the noise and both dropout masks for `loss`."""
+    def corruption(
+        self,
+        key: PRNGKeyArray,
+        tokens: Int[Array, "*batch n*k"],
+        rows: Int[Array, "batch"] | None = None,
+    ) -> Corruption:
+        """Draws the noise and both dropout masks for `loss`. For `rows`, see `Calm.loss`."""
         config = self.config
         latent_shape = *into_blocks(tokens, config.block_size).shape[:-1], config.latent_size
         token_key, noise_key, latent_key = jax.random.split(key, 3)
         return Corruption(
-            jax.random.bernoulli(token_key, 1 - config.token_dropout, tokens.shape),
-            jax.random.normal(noise_key, latent_shape),
-            jax.random.bernoulli(latent_key, 1 - config.latent_dropout, latent_shape),
+            by_row(jax.random.uniform, token_key, tokens.shape, rows) >= config.token_dropout,
+            by_row(jax.random.normal, noise_key, latent_shape, rows),
+            by_row(jax.random.uniform, latent_key, latent_shape, rows) >= config.latent_dropout,
         )
 
     def loss(

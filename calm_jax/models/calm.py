@@ -15,7 +15,7 @@ from calm_jax.config import Config, Count
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS, EnergyHeadConfig, HeadConfig
 from calm_jax.layers.backbone import Backbone, BackboneConfig
-from calm_jax.layers.linear import Embedding, Linear
+from calm_jax.layers.linear import FAN_IN, FAN_OUT, Embedding, Linear
 from calm_jax.layers.norms import LayerNorm
 from calm_jax.models.autoencoder import Autoencoder, AutoencoderConfig
 from calm_jax.models.base import into_blocks
@@ -56,8 +56,8 @@ class Compressor(nnx.Module):
     """A block's K embeddings to one input vector."""
 
     def __init__(self, block_size: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.up = Linear(block_size * width, 2 * width, rngs=rngs)
-        self.down = Linear(2 * width, width, rngs=rngs)
+        self.up = Linear(block_size * width, 2 * width, FAN_OUT, rngs=rngs)
+        self.down = Linear(2 * width, width, FAN_IN, rngs=rngs)
         self.norm = LayerNorm(width)
 
     def __call__(self, x: Float[Array, "*blocks k width"]) -> Float[Array, "*blocks width"]:
@@ -87,7 +87,9 @@ class Calm(nnx.Module):
         self.backbone = Backbone(config.backbone, rngs=rngs)
         self.head = config.head.build(width, config.latent_size, rngs=rngs)
         self.autoencoder: Autoencoder = jax.tree.map(
-            lambda variable: Frozen(variable.get_value()),
+            lambda variable: Frozen(
+                variable.get_value(), logical_axes=getattr(variable, "logical_axes", ())
+            ),
             autoencoder,
             is_leaf=lambda node: isinstance(node, nnx.Variable),
         )
@@ -112,12 +114,25 @@ class Calm(nnx.Module):
         """The state after each block, which predicts the next one."""
         return self.backbone(self.embed(tokens))
 
-    def loss(self, tokens: Int[Array, "batch n*k"], key: PRNGKeyArray) -> Float[Array, "batch n-1"]:
-        """The head's loss on every block but the first."""
+    def loss(
+        self,
+        tokens: Int[Array, "batch n*k"],
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, "batch"] | None = None,
+        remat: bool = False,
+    ) -> Float[Array, "batch n-1"]:
+        """The head's loss on every block but the first.
+
+        Args:
+            rows: These rows' numbers in a larger batch, so that cutting it up changes no draw.
+            remat: Whether to compute activations again in the backward pass, to save memory.
+        """
         # The last block rides along unscored, so that a power-of-two length stays one.
         upcoming = jnp.roll(tokens, -self.block_size, axis=-1)
         target = jax.lax.stop_gradient(self.autoencoder.encode(upcoming))
-        return self.head.loss(self(tokens), target, key)[:, :-1]
+        hidden = self.backbone(self.embed(tokens), remat=remat)
+        return self.head.loss(hidden, target, key, rows=rows, remat=remat)[:, :-1]
 
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
         return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)

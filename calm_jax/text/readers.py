@@ -5,18 +5,21 @@ import collections
 import contextlib
 import csv
 import dataclasses
+import io
 import itertools
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from xopen import xopen
 
 from calm_jax.errors import InputError
+from calm_jax.paths import Path
+from calm_jax.text import tfds
 from calm_jax.text.json_records import MAX_RECORD, Broken, json_records
+from calm_jax.text.sources import Source
 
 PIECE = 2**18  # characters; a longer document is read and tokenized in pieces
 TEXT_FIELDS = ("text", "content", "body", "document")
@@ -53,8 +56,12 @@ class Reader:
         except LookupError:
             raise InputError(f"--encoding {self.encoding} is unknown; try cp1252.") from None
 
-    def pieces(self, path: Path) -> Iterator[Piece]:
-        """The documents of `path`, in pieces of at most `PIECE` characters."""
+    def pieces(self, sources: Iterable[Source]) -> Iterator[Piece]:
+        """The documents of `sources`, in pieces of at most `PIECE` characters."""
+        for source in sources:
+            yield from self._pieces(source)
+
+    def _pieces(self, path: Source) -> Iterator[Piece]:
         try:
             for chunks in self._documents(path):
                 pieces = _cut(chunks)
@@ -79,14 +86,17 @@ class Reader:
             cause = "cannot be read" if getattr(error, "errno", None) else "is cut off or damaged"
             raise InputError(f"{path} {cause}: {error}") from None
 
-    def _documents(self, path: Path) -> Iterator[Iterable[str]]:
+    def _documents(self, path: Source) -> Iterator[Iterable[str]]:
+        if isinstance(path, tfds.Records):
+            yield from self._texts(path, "record", path.read())
+            return
         name = path.name.lower()
         suffix = Path(Path(name).stem if name.endswith(_COMPRESSED) else name).suffix
         if suffix == ".parquet":
             yield from self._texts(path, "row", self._parquet(path))
             return
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        with xopen(path, "rt", encoding=encoding, threads=0) as file:
+        with _decompressed(path) as content, io.TextIOWrapper(content, encoding) as file:
             if suffix in (".json", ".jsonl", ".ndjson"):
                 yield from self._texts(path, "line", json_records(file))
             elif suffix in (".csv", ".tsv"):
@@ -94,13 +104,15 @@ class Reader:
             else:
                 yield map(_without_nul, iter(lambda: file.read(PIECE), ""))
 
-    def _texts(self, path: Path, unit: str, records: _Records) -> Iterator[list[str]]:
+    def _texts(self, path: Source, unit: str, records: _Records) -> Iterator[list[str]]:
         field = None
         for number, record in records:
             where = f"{path}, {unit} {number}"
             if isinstance(record, dict):
                 field = field or self._require_field(where, list(record))
                 record = record.get(field, Broken(f"the record has no field {field!r}"))
+            if isinstance(record, bytes):  # as tensorflow-datasets and some Parquet files hold text
+                record = record.decode(self.encoding)
             if isinstance(record, str) and _SURROGATE.search(record):
                 record = Broken("the text has half of a UTF-16 surrogate pair")
             if record is None or isinstance(record, str):
@@ -170,7 +182,7 @@ class Reader:
         import pyarrow.parquet  # slow to import
 
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(xopen(path, "rb", threads=0))
+            file = stack.enter_context(_decompressed(path))
             if path.name.lower().endswith(_COMPRESSED):  # Parquet is read from its end
                 stream, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(stream, file)
@@ -178,6 +190,14 @@ class Reader:
             field = self._require_field(str(path), table.schema_arrow.names)
             batches = table.iter_batches(batch_size=256, columns=[field])
             yield from enumerate((text for b in batches for text in b[field].to_pylist()), 1)
+
+
+@contextlib.contextmanager
+def _decompressed(path: Path) -> Iterator[Any]:
+    suffix = path.suffix.lower()
+    compression: Any = suffix[1:] if suffix in _COMPRESSED else None
+    with path.open("rb") as raw, xopen(raw, "rb", format=compression, threads=0) as file:
+        yield file
 
 
 def _without_nul(text: str) -> str:

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from calm_jax.errors import InputError
+from calm_jax.paths import Path, PathLike, as_path, is_file
 from calm_jax.storage import read_json, write_atomically
 
 FILE_NAME, CONFIG_NAME = "tokenizer.json", "tokenizer_config.json"
@@ -53,14 +53,14 @@ class Tokenizer:
         return self._inner.get_vocab()[new]
 
     @classmethod
-    def open(cls, source: str | Path) -> Self:
+    def open(cls, source: PathLike) -> Self:
         """From a `tokenizer.json`, a folder that holds one, or a model's name on Hugging Face."""
-        path = Path(source).expanduser()
+        path = as_path(source)
         if not path.exists():
             path = _download(str(source))
         file = path / FILE_NAME if path.is_dir() else path
         try:
-            inner = tokenizers.Tokenizer.from_file(str(file))
+            inner = tokenizers.Tokenizer.from_str(file.read_text())
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"Cannot read the tokenizer {file}: {error}") from None
         return cls(inner, **_named_specials(file.parent, inner))
@@ -131,7 +131,7 @@ def _named_specials(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, str]
     """EOS and the pad token, as the files beside a tokenizer name them."""
     settings: dict[str, Any] = {}
     for name in "config.json", "special_tokens_map.json", CONFIG_NAME:
-        if (folder / name).is_file():
+        if is_file(folder / name):
             settings |= read_json(folder / name)
     names = {}
     for role in _USUAL_NAMES:

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 
-from calm_jax.config import Config, Count, Natural, flatten, from_dict, unknown_key
+from calm_jax.config import Bound, Config, Count, Natural, flatten, from_dict, unknown_key
 from calm_jax.errors import InputError
 from calm_jax.models import MODELS, CalmConfig
+from calm_jax.paths import Path, as_path, is_file, stamp
 from calm_jax.train.optimizer import OptimizerConfig
 
-_PRESETS = Path(__file__).parents[1] / "configs"
+_PRESETS = Path(__file__).parent.parent / "configs"
 _MAX_BYTES = 2**16
 
 
@@ -32,8 +32,25 @@ class TrainConfig(Config):
     steps: Count = 250_000
     log_every: Count = 10
     checkpoint_every: Count = 1000
+    keep_last: Count = 3  # checkpoints
+    keep_every: Count | None = None  # checkpoints at multiples of this step stay for good
+    valid_every: Count | None = None
+    valid_windows: Count = 256  # of each corpus
+    valid_samples: Annotated[int, Bound(lambda n: n >= 2, "at least 2")] = 2
+    valid_prompt: str = ""
+    max_skipped_steps: Natural = 0  # whose loss or gradient is not finite
+    accumulate: Count = 1  # parts of a batch, run one after another
+    remat: bool = False  # compute each layer's activations again instead of storing them
     seed: Natural = 0
     dtype: Literal["float32", "bfloat16"] | None = None  # by platform
+
+
+# A run may change these when it resumes. None changes a step's result beyond rounding.
+FREE_KEYS = {
+    *("steps", "log_every", "checkpoint_every", "keep_last", "keep_every", "max_skipped_steps"),
+    *("valid_every", "valid_windows", "valid_samples", "valid_prompt"),
+    *("accumulate", "remat", "model.head.kernel"),
+}
 
 
 def presets() -> list[str]:
@@ -52,8 +69,9 @@ def load_config(
         key, equals, value = override.partition("=")
         if not equals:
             raise InputError(f"Cannot read {override!r}. An override is key=value, as in lr=1e-3.")
-        change = _parse_yaml(value, override)
-        for word in reversed(_full_key(key.strip(), raw).split(".")):
+        key = _full_key(key.strip(), raw)
+        change = value if key == "valid_prompt" else _parse_yaml(value, override)
+        for word in reversed(key.split(".")):
             change = {word: change}
         raw = _merge(raw, change)
     defaults = {"model": {"vocab_size": vocab_size}} if vocab_size else {}
@@ -61,10 +79,10 @@ def load_config(
 
 
 def _read(name: str) -> dict[str, Any]:
-    path = _PRESETS / f"{name}.yaml" if name in presets() else Path(name).expanduser()
-    if not path.is_file():
+    path = _PRESETS / f"{name}.yaml" if name in presets() else as_path(name)
+    if not is_file(path):
         raise InputError(f"{name} is neither a file nor a preset ({', '.join(presets())}).")
-    if path.stat().st_size > _MAX_BYTES:
+    if stamp(path)[0] > _MAX_BYTES:
         raise InputError(f"{path} is too large for a config: the limit is {_MAX_BYTES:,} bytes.")
     raw = _parse_yaml(path.read_bytes(), str(path))
     if not isinstance(raw, dict):

@@ -1,34 +1,80 @@
-"""A run's metrics, as JSON Lines and as TensorBoard events."""
+"""A run's metrics: JSON Lines, TensorBoard events, and Weights & Biases on request."""
 
+import contextlib
 import json
-from pathlib import Path
+import math
+import time
 from typing import Any
 
 from tensorboardX import SummaryWriter
 
-from calm_jax.io.run import EVENTS, METRICS
+from calm_jax.errors import InputError
+from calm_jax.io.run import EVENTS, MANIFEST, METRICS, VALIDATION
+from calm_jax.paths import Path, is_file
 from calm_jax.storage import write_atomically
 
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    text = (run / METRICS).read_text() if (run / METRICS).exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill may cut the last line
+_FLUSH_EVERY = 2.0  # seconds, at the least
 
 
-class MetricsLog:
-    """Appends after `step`. Later rows came from work that no checkpoint kept, and are dropped."""
+def read_metrics(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
+    lines = (run / name).read_text().splitlines() if is_file(run / name) else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise InputError(f"{run / name} is damaged ({error}). Mend or delete it.") from None
 
-    def __init__(self, run: Path, step: int) -> None:
-        rows = [row for row in read_metrics(run) if row["step"] <= step]
-        write_atomically(run / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
-        self._file = (run / METRICS).open("a", buffering=1)
-        self._events = SummaryWriter(str(run / EVENTS), purge_step=step + 1, flush_secs=10)
 
-    def write(self, step: int, values: dict[str, float]) -> None:
-        self._file.write(json.dumps({"step": step, **values}) + "\n")
-        for name, value in values.items():
-            self._events.add_scalar(name, value, step)
+class MetricsLog(contextlib.ExitStack):
+    """Continues after `step`. Later rows came from work that no checkpoint kept, and are dropped.
 
-    def close(self) -> None:
-        self._file.close()
-        self._events.close()
+    The files are replaced whole, since a bucket cannot append and a kill must not cut a line.
+    """
+
+    def __init__(self, run: Path, step: int, wandb_project: str | None) -> None:
+        super().__init__()
+        self._run, self._next_flush = run, 0.0
+        self._lines = {
+            name: [json.dumps(row) + "\n" for row in read_metrics(run, name) if row["step"] <= step]
+            for name in (METRICS, VALIDATION)
+        }
+        self._wandb = wandb_project and self.enter_context(_start_wandb(run, wandb_project))
+        self._events = self.enter_context(
+            SummaryWriter(str(run / EVENTS), purge_step=step + 1, flush_secs=10)
+        )
+        self.callback(self.flush)
+
+    def write(self, step: int, values: dict[str, Any], name: str = METRICS) -> None:
+        """`values` are numbers or text. One that is not finite is stored as null."""
+        values = {
+            k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in values.items()
+        }
+        self._lines[name].append(json.dumps({"step": step, **values}) + "\n")
+        prefix = "valid/" if name == VALIDATION else ""
+        tagged = {prefix + key: value for key, value in values.items() if value is not None}
+        for tag, value in tagged.items():
+            if isinstance(value, str):  # indented, so that TensorBoard reads no Markdown in it
+                self._events.add_text(tag, "".join(f"    {x}\n" for x in value.splitlines()), step)
+            else:
+                self._events.add_scalar(tag, value, step)
+        if self._wandb:
+            self._wandb.log({"step": step, **tagged})
+        if time.monotonic() > self._next_flush:
+            self.flush()
+
+    def flush(self) -> None:
+        start = time.monotonic()
+        for name, lines in self._lines.items():
+            if lines or is_file(self._run / name):
+                write_atomically(self._run / name, "".join(lines))
+        # However long the files grow, this takes under 1% of the time.
+        self._next_flush = start + max(_FLUSH_EVERY, 200 * (time.monotonic() - start))
+
+
+def _start_wandb(run: Path, project: str) -> Any:
+    import wandb
+
+    manifest = MANIFEST.read(run)
+    options = {"name": run.name, "id": manifest["id"], "config": manifest["config"]}
+    tracker = wandb.init(project=project, resume="allow", **options)
+    tracker.define_metric("*", step_metric="step")  # its own counter cannot go back on a resume
+    return tracker

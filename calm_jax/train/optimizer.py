@@ -36,12 +36,12 @@ class OptimizerConfig(Config):
         return rate * (self.final_lr_share + (1 - self.final_lr_share) * jnp.clip(left, 0, 1))
 
     def build(self) -> optax.GradientTransformation:
+        """Gives the direction of an update. The step scales it by `learning_rate`."""
         # These names are part of the checkpoint format.
         return optax.named_chain(
             ("clip", optax.clip_by_global_norm(self.clip_norm)),
             ("adam", optax.scale_by_adam(self.b1, self.b2)),
             ("decay", optax.add_decayed_weights(self.weight_decay, _is_matrix)),
-            ("schedule", optax.scale_by_learning_rate(self.learning_rate)),
         )
 
 

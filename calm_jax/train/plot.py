@@ -2,10 +2,10 @@
 
 import io
 from collections.abc import Mapping
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from calm_jax.paths import Path
 from calm_jax.storage import write_atomically
 from calm_jax.train.metrics import read_metrics
 

@@ -4,7 +4,8 @@ import datetime
 import hashlib
 import importlib.metadata
 import platform
-from pathlib import Path
+import time
+import uuid
 from typing import Any
 
 import jax
@@ -13,31 +14,61 @@ import yaml
 
 from calm_jax import __version__
 from calm_jax.config import flatten, from_dict
-from calm_jax.data.shards import Corpus
+from calm_jax.core.hosts import on_every_host, on_leader
+from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
 from calm_jax.io.checkpoints import latest_step
 from calm_jax.io.run import CHECKPOINTS, CONFIG, MANIFEST
 from calm_jax.models import Autoencoder
+from calm_jax.paths import Path, is_file
 from calm_jax.storage import require_empty, write_atomically
-from calm_jax.train.config import TrainConfig
+from calm_jax.train.config import FREE_KEYS, TrainConfig
 
-# Changing these leaves every step's result as it was, up to rounding.
-_FREE_KEYS = {"steps", "log_every", "checkpoint_every", "model.head.kernel"}
+PREPARED_PREFIX = "data-"  # of the folders in a run that hold its `tfds:` inputs
+
+_PATIENCE = 5.0  # seconds for a new file to show on a network file system
 
 
-def open_run(
-    out: Path, config: TrainConfig, corpus: Corpus, autoencoder: Autoencoder | None
-) -> int:
+def require_shared(out: Path) -> None:
+    """Refuses hosts that see different folders at `out`, which would each hold part of a save."""
+    if jax.process_count() == 1:
+        return
+
+    def leave_mark() -> str:
+        write_atomically(out / (name := f".shared-{uuid.uuid4().hex}"), "")
+        return name
+
+    def sees_mark() -> bool:
+        deadline = time.monotonic() + _PATIENCE
+        while not (seen := is_file(mark)) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return seen
+
+    mark = out / on_leader(leave_mark)
+    blind = [host for host, seen in enumerate(on_every_host(sees_mark)) if not seen]
+    on_leader(mark.unlink)
+    if blind:
+        raise InputError(
+            f"The hosts do not share {out}: process {blind[0]} cannot see what process 0 writes "
+            "there. Give --out a bucket or a folder on a shared file system."
+        )
+
+
+def open_run(out: Path, config: TrainConfig, data: Mixture, autoencoder: Autoencoder | None) -> int:
     """Records the run in `out`, which the caller has locked, and returns the steps already done."""
     manifest: dict[str, Any] = {
+        "id": uuid.uuid4().hex,
         "config": config.to_dict(),
-        "data": {"path": str(corpus.folder), "sha256": corpus.train.sha256},
+        "data": [
+            {"path": str(corpus.folder), "sha256": corpus.train.sha256, "share": round(share, 9)}
+            for corpus, share in zip(data.corpora, data.shares, strict=True)
+        ],
         "autoencoder": autoencoder and _describe(autoencoder),
         "provenance": [_provenance()],
     }
     step = latest_step(out / CHECKPOINTS) or 0
     if not MANIFEST.is_in(out):
-        require_empty(out, "run")
+        require_empty(out, "run", ours=(PREPARED_PREFIX,))
     elif step:
         stored = MANIFEST.read(out)
         if changes := _changes(stored, manifest):
@@ -47,28 +78,31 @@ def open_run(
             )
         if step >= config.steps:
             return step
-        manifest["provenance"] = stored["provenance"] + manifest["provenance"]
+        manifest |= {"id": stored["id"], "provenance": stored["provenance"] + [_provenance()]}
     MANIFEST.write(out, manifest)
     write_atomically(out / CONFIG, yaml.safe_dump(config.to_dict(), sort_keys=False))
-    corpus.tokenizer.save(out)
+    data.tokenizer.save(out)
     return step
 
 
 def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     # Parsing gives the keys of later releases their defaults.
-    old, new = (
-        flatten(from_dict(TrainConfig, stored["config"]).to_dict()),
-        flatten(wanted["config"]),
-    )
+    old = flatten(from_dict(TrainConfig, stored["config"]).to_dict())
+    new = flatten(wanted["config"])
     changes = [
         f"{key} was {old[key]} and is now {new[key]}"
         for key in old
-        if key in new and key not in _FREE_KEYS and old[key] != new[key]
+        if key in new and key not in FREE_KEYS and old[key] != new[key]
     ]
-    for part in "data", "autoencoder":
-        if stored[part] and wanted[part] and stored[part]["sha256"] != wanted[part]["sha256"]:
-            changes.append(f"its --{part} was different")
-    return changes
+    identities = {
+        "--data or --mix": lambda run: [(part["sha256"], part["share"]) for part in run["data"]],
+        "--autoencoder": lambda run: run["autoencoder"] and run["autoencoder"]["sha256"],
+    }
+    return changes + [
+        f"its {option} was different"
+        for option, of in identities.items()
+        if of(stored) != of(wanted)
+    ]
 
 
 def _describe(autoencoder: Autoencoder) -> dict[str, Any]:
@@ -79,11 +113,10 @@ def _describe(autoencoder: Autoencoder) -> dict[str, Any]:
 
 
 def _provenance() -> dict[str, Any]:
-    libraries = {
-        name: importlib.metadata.version(name) for name in ("jax", "flax", "optax", "grain")
-    }
+    libraries = {n: importlib.metadata.version(n) for n in ("jax", "flax", "optax", "grain")}
     return {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": {"calm-jax": __version__, "python": platform.python_version(), **libraries},
         "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
+        "processes": jax.process_count(),
     }

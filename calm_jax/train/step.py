@@ -6,42 +6,80 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Int, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, Int
 
-from calm_jax.train.optimizer import OptimizerConfig
-from calm_jax.train.tasks import Task
+from calm_jax.core.sharding import split_batch
+from calm_jax.train.config import TrainConfig
+from calm_jax.train.tasks import Loss, Task
 
 
 class TrainState(NamedTuple):
     model: Any
-    optimizer: optax.OptState
+    optimizer: dict[str, Any]  # optax's state under "moments", and the count of "skipped" steps
 
 
-def init_state(
-    task: Task, optimizer: OptimizerConfig, key: PRNGKeyArray, autoencoder: Any
-) -> TrainState:
-    model = task.init(key, autoencoder)
-    return TrainState(model, optimizer.build().init(nnx.state(model, nnx.Param)))
+def _keys(config: TrainConfig) -> Array:
+    """One for the parameters and one for the steps."""
+    return jax.random.split(jax.random.key(config.seed))
+
+
+def init_state(task: Task, config: TrainConfig, autoencoder: Any) -> TrainState:
+    model = task.init(_keys(config)[0], autoencoder)
+    moments = config.optimizer.build().init(nnx.state(model, nnx.Param))
+    return TrainState(model, {"moments": moments, "skipped": jnp.int32(0)})
+
+
+def loss_and_gradients(
+    task: Task, config: TrainConfig, model: Any, tokens: Int[Array, "batch window"], key: Array
+) -> tuple[dict[str, Array], nnx.State]:
+    """The mean loss and metrics of a batch, and the gradient, however the batch is cut up."""
+    structure, params, *frozen = nnx.split(model, nnx.Param, ...)
+
+    def part(tokens: Array, rows: Array) -> tuple[nnx.State, Loss]:
+        def total(params: nnx.State) -> tuple[Array, Loss]:
+            merged = nnx.merge(structure, params, *frozen)
+            loss = task.loss(merged, split_batch(tokens), key, split_batch(rows), config.remat)
+            return loss.total, loss
+
+        return jax.grad(total, has_aux=True)(params)
+
+    batch = tokens, jnp.arange(len(tokens))
+    if config.accumulate == 1:
+        grads, loss = part(*batch)
+    else:
+        # Each part takes every n-th row, so that no row changes device.
+        parts = [x.reshape(-1, config.accumulate, *x.shape[1:]).swapaxes(0, 1) for x in batch]
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, *(x[0] for x in parts)))
+        (grads, loss), _ = lax.scan(
+            lambda sums, x: (jax.tree.map(jnp.add, sums, part(*x)), None), zeros, parts
+        )
+    sums = {"loss": loss.total, **loss.metrics}, grads
+    return jax.tree.map(lambda x: x / jnp.maximum(loss.weight, 1), sums)
 
 
 def train_step(
     task: Task,
-    optimizer: OptimizerConfig,
+    config: TrainConfig,
     state: TrainState,
     tokens: Int[Array, "batch window"],
-    key: PRNGKeyArray,
     steps_done: Int[Array, ""],
 ) -> tuple[TrainState, dict[str, Array]]:
-    """One update. Its random draws depend on `key` and `steps_done` alone."""
+    """One update, whose random draws depend on the seed and `steps_done` alone.
+
+    A step whose loss or gradient is not finite is counted, and changes nothing else.
+    """
+    key = jax.random.fold_in(_keys(config)[1], steps_done)
+    metrics, grads = loss_and_gradients(task, config, state.model, tokens, key)
+    norm, rate = optax.tree.norm(grads), config.optimizer.learning_rate(steps_done)
+    finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+
     structure, params, *frozen = nnx.split(state.model, nnx.Param, ...)
-
-    def mean_loss(params: nnx.State) -> tuple[Array, dict[str, Array]]:
-        model = nnx.merge(structure, params, *frozen)
-        total, weight, metrics = task.loss(model, tokens, jax.random.fold_in(key, steps_done))
-        return jax.tree.map(lambda x: x / jnp.maximum(weight, 1), (total, metrics))
-
-    (loss, metrics), grads = jax.value_and_grad(mean_loss, has_aux=True)(params)
-    updates, optimizer_state = optimizer.build().update(grads, state.optimizer, params)
-    model = nnx.merge(structure, optax.apply_updates(params, updates), *frozen)
-    progress = {"grad_norm": optax.tree.norm(grads), "lr": optimizer.learning_rate(steps_done)}
-    return TrainState(model, optimizer_state), {"loss": loss, **metrics, **progress}
+    before = params, state.optimizer["moments"]
+    direction, moments = config.optimizer.build().update(grads, before[1], params)
+    after = optax.tree.add_scale(params, -rate, direction), moments
+    params, moments = optax.tree.where(finite, after, before)
+    skipped = state.optimizer["skipped"] + ~finite
+    model = nnx.merge(structure, params, *frozen)
+    metrics |= {"grad_norm": norm, "lr": rate, "skipped_steps": skipped}
+    return TrainState(model, {"moments": moments, "skipped": skipped}), metrics

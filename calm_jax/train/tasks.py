@@ -4,13 +4,19 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from calm_jax.eval.flops import autoencoder_training_flops, calm_training_flops
+from calm_jax.decode import generate
+from calm_jax.eval import flops, windows
+from calm_jax.eval.language_model import evaluate_language_model
+from calm_jax.eval.reconstruction import evaluate_autoencoder
 from calm_jax.models import Autoencoder, AutoencoderConfig, Calm, CalmConfig
 from calm_jax.models.base import require_whole_blocks, require_window
 from calm_jax.text.packing import Packing
+from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.train import memory
 
 
 class Loss(NamedTuple):
@@ -30,12 +36,37 @@ class Task(Protocol):
     def packing(self) -> Packing: ...
 
     @property
-    def flops_per_token(self) -> float: ...
+    def dtype(self) -> jnp.dtype: ...
 
     def init(self, key: PRNGKeyArray, autoencoder: Any) -> Any:
         """A fresh model. The trainer updates its `nnx.Param`s."""
 
-    def loss(self, model: Any, tokens: Int[Array, "batch window"], key: PRNGKeyArray) -> Loss: ...
+    def loss(
+        self,
+        model: Any,
+        tokens: Int[Array, "batch window"],
+        key: PRNGKeyArray,
+        rows: Int[Array, "batch"],
+        remat: bool,
+    ) -> Loss:
+        """For the part of a batch that has these row numbers."""
+
+    def validate(
+        self, model: Any, tokenizer: Tokenizer, tokens: np.ndarray, protocol: windows.Protocol
+    ) -> dict[str, float]: ...
+
+    def sample(self, model: Any, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
+        """Text to look at during training, if the model writes any."""
+
+    @property
+    def training_flops(self) -> float:
+        """For a token, as is `inference_flops`."""
+
+    @property
+    def inference_flops(self) -> float: ...
+
+    def working_bytes(self, share: memory.Share) -> int:
+        """An estimate of a step's memory on one chip, beside the state."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +83,33 @@ class AutoencoderTask:
     def __post_init__(self) -> None:
         require_whole_blocks(self.window, self.config.block_size, "The window")
 
-    @property
-    def flops_per_token(self) -> float:
-        return autoencoder_training_flops(self.config)
-
     def init(self, key: PRNGKeyArray, autoencoder: None) -> Autoencoder:
         return Autoencoder(self.config, dtype=self.dtype, rngs=nnx.Rngs(key))
 
-    def loss(self, model: Autoencoder, tokens: Array, key: PRNGKeyArray) -> Loss:
+    def loss(self, model: Autoencoder, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # Padding counts here: CALM's last block of a document has to decode with it.
-        losses, parts = model.loss(tokens, model.corruption(key, tokens))
+        losses, parts = model.loss(tokens, model.corruption(key, tokens, rows))
         metrics = {name: part.sum() for name, part in parts.items()}
         return Loss(losses.sum(), jnp.float32(losses.size), metrics)
+
+    def validate(self, *arguments: Any) -> dict[str, float]:
+        return {
+            "reconstruction_accuracy": evaluate_autoencoder(*arguments)["reconstruction_accuracy"]
+        }
+
+    def sample(self, *_: Any) -> dict[str, str]:
+        return {}
+
+    @property
+    def training_flops(self) -> float:
+        return 3 * self.inference_flops
+
+    @property
+    def inference_flops(self) -> float:
+        return flops.autoencoder_flops(self.config)
+
+    def working_bytes(self, share: memory.Share) -> int:
+        return memory.autoencoder_bytes(self.config, share)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,18 +131,35 @@ class CalmTask:
     def packing(self) -> Packing:
         return self.config.packing
 
-    @property
-    def flops_per_token(self) -> float:
-        return calm_training_flops(self.config, self.autoencoder, self.window)
-
     def init(self, key: PRNGKeyArray, autoencoder: Autoencoder) -> Calm:
         return Calm(self.config, autoencoder, dtype=self.dtype, rngs=nnx.Rngs(key))
 
-    def loss(self, model: Calm, tokens: Array, key: PRNGKeyArray) -> Loss:
+    def loss(self, model: Calm, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # A block that starts with padding opens a document, and is there only as context.
         counted = tokens[:, model.block_size :: model.block_size] != self.pad
-        losses = jnp.where(counted, model.loss(tokens, key), 0)
+        losses = jnp.where(counted, model.loss(tokens, key, rows=rows, remat=remat), 0)
         return Loss(losses.sum(), counted.sum(dtype=jnp.float32), {})
+
+    def validate(self, *arguments: Any) -> dict[str, float]:
+        result = evaluate_language_model(*arguments)
+        scores = {f"brier_{n}": score for n, score in enumerate(result["brier"], 1)}
+        return {**scores, "brier_lm": result["brier_lm"]}
+
+    def sample(self, model: Calm, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
+        length = min(64, model.context // 2)
+        [output] = generate(model, tokenizer, prompt, max_new_tokens=length, seed=seed).outputs
+        return {"sample": prompt + output.text}
+
+    @property
+    def training_flops(self) -> float:
+        return flops.calm_training_flops(self.config, self.autoencoder, self.window)
+
+    @property
+    def inference_flops(self) -> float:
+        return flops.calm_inference_flops(self.config, self.autoencoder, self.window)
+
+    def working_bytes(self, share: memory.Share) -> int:
+        return memory.calm_bytes(self.config, share)
 
 
 TASKS: dict[str, Any] = {AutoencoderConfig.kind: AutoencoderTask, CalmConfig.kind: CalmTask}

@@ -3,23 +3,26 @@
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from calm_jax.core.sharding import Axes, gathered
+
 
 class Dense(nnx.Module):
-    """The `Weight` that training uses."""
+    """The `Weight` that training uses. `axes` are its logical axes, for sharding."""
 
-    def __init__(self, value: Float[Array, "rows columns"]) -> None:
-        self.value = nnx.Param(value)
+    def __init__(self, value: Float[Array, "rows columns"], axes: Axes = ()) -> None:
+        self.value = nnx.Param(value, logical_axes=axes)
 
     def matmul(self, x: Float[Array, "... n"], *, transposed: bool = False) -> Array:
-        matrix = self.materialize().astype(x.dtype)
+        matrix = gathered(self.value.get_value(), self.value.logical_axes, x.dtype)
         return x @ (matrix.T if transposed else matrix)
 
     def take(self, ids: Int[Array, "..."]) -> Float[Array, "... columns"]:
         return self.materialize()[ids]
 
     def materialize(self) -> Float[Array, "rows columns"]:
-        return self.value.get_value()
+        matrix = self.value.get_value()
+        return gathered(matrix, self.value.logical_axes, matrix.dtype)
 
     @property
     def nbytes(self) -> int:
-        return self.materialize().nbytes
+        return self.value.get_value().nbytes

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from calm_jax.core.mesh import map_batch_shards
+from calm_jax.core.mesh import cuda_generation, target_device
+from calm_jax.core.sharding import map_shards
 from calm_jax.errors import InputError
 from calm_jax.kernels.energy_loss import reference, xla
 from calm_jax.kernels.energy_loss.common import Result
@@ -19,13 +20,11 @@ Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
 
 def available_implementations(device: Any = None) -> list[Implementation]:
-    """The implementations that run on `device` (by default the first one), best last."""
-    device = device or jax.devices()[0]
+    """The implementations that run on `device` (by default the one in use), best last."""
+    device = device or target_device()
     if device.platform == "tpu":
         return ["reference", "xla", "tpu"]
-    # Mosaic GPU needs Hopper. AMD's devices report a name here, such as "gfx942".
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if major.isdigit() and int(major) >= 9:
+    if cuda_generation(device) >= 9:  # Mosaic GPU needs Hopper
         return ["reference", "xla", "gpu"]
     return ["reference", "xla"]
 
@@ -96,9 +95,10 @@ def _run(implementation: str, alpha: float, arrays: tuple[Array, ...], gradients
     # Imported late, since loading Pallas takes longer than many a CPU job.
     module = importlib.import_module(f"{__package__}.{implementation}")
     kernel = functools.partial(module.energy_loss, alpha=alpha, gradients=gradients)
-    position_axes = (1, 0, 0, None if arrays[3].ndim == 2 else 1)
-    result_axes = Result(0, 1, 0) if gradients else Result(0)  # type: ignore[arg-type]
-    return map_batch_shards(kernel, position_axes, result_axes)(*arrays)
+    stack, single = (None, "batch", None), ("batch", None)
+    axes = stack, single, single, (None, None) if arrays[3].ndim == 2 else stack
+    out_axes: Any = [("batch",), stack, single] if gradients else [("batch",)]
+    return map_shards(kernel, arrays, axes, Result(*out_axes))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

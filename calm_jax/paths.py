@@ -1,0 +1,66 @@
+"""Paths that may be local or in a bucket. What `etils.epath` lacks comes from fsspec."""
+
+import glob
+import os
+from typing import Any
+
+import fsspec
+from etils import epath
+
+from calm_jax.errors import InputError
+
+Path = epath.Path
+PathLike = str | os.PathLike[str]
+
+
+def as_path(name: PathLike) -> Path:
+    if "://" in (name := os.fspath(name)) and not name.startswith("gs://"):
+        raise InputError(f"Cannot open {name}: a path is local, or starts with gs://.")
+    return Path(name) if is_remote(name) else Path(os.path.expanduser(name))
+
+
+def is_remote(path: PathLike) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(path if is_remote(path) else os.path.realpath(path))
+
+
+def _filesystem(path: PathLike) -> Any:
+    return fsspec.filesystem("gcs" if is_remote(path) else "file")
+
+
+def is_file(path: PathLike) -> bool:
+    """`epath`'s own is true of whatever is not a folder, even if it does not exist."""
+    return _filesystem(path).isfile(os.fspath(path))
+
+
+def stamp(path: PathLike) -> tuple[int, str]:
+    """A file's size, and the time when it last changed."""
+    info = _filesystem(path).info(os.fspath(path))
+    return info["size"], str(info.get("mtime"))
+
+
+def file_sizes(folder: PathLike) -> dict[str, int]:
+    """By name, from one listing."""
+    entries = _filesystem(folder).ls(os.fspath(folder), detail=True)
+    return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+
+
+def read_range(path: PathLike, start: int, stop: int) -> bytes:
+    """One request for just these bytes. An opened file in a bucket reads megabytes ahead."""
+    return _filesystem(path).cat_file(os.fspath(path), start, stop)
+
+
+def matching(pattern: Path) -> list[Path]:
+    if is_remote(pattern):
+        return [Path(f"gs://{name}") for name in sorted(_filesystem(pattern).glob(str(pattern)))]
+    return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]
+
+
+def files_under(folder: Path) -> list[Path]:
+    if is_remote(folder):
+        return [Path(f"gs://{name}") for name in sorted(_filesystem(folder).find(str(folder)))]
+    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sorted(filter(is_file, found), key=str)

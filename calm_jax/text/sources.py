@@ -1,0 +1,52 @@
+"""From the INPUTs that a user names to a list of things to read."""
+
+from collections.abc import Iterable
+
+from calm_jax.errors import InputError
+from calm_jax.paths import Path, PathLike, absolute, as_path, files_under, is_file, matching, stamp
+from calm_jax.text import tfds
+from calm_jax.text.tokenizer import CONFIG_NAME, FILE_NAME
+
+Source = Path | tfds.Records
+
+
+def find_sources(inputs: Iterable[PathLike], *, held_out: bool = False) -> list[Source]:
+    """Each source once, in the order given, and sorted within a folder or a glob.
+
+    `held_out` chooses a tensorflow-datasets split where the name has none.
+    """
+    found: dict[str, Source] = {}
+    for name in map(str, inputs):
+        sources = tfds.find(name, held_out) if name.startswith(tfds.PREFIX) else _find_files(name)
+        for source in sources:
+            found.setdefault(identity(source), source)
+    return list(found.values())
+
+
+def identity(source: Source) -> str:
+    return str(source) if isinstance(source, tfds.Records) else str(absolute(source))
+
+
+def size_and_version(source: Source) -> tuple[int, str]:
+    return (source.nbytes, "") if isinstance(source, tfds.Records) else stamp(source)
+
+
+def _find_files(name: str) -> list[Path]:
+    path = as_path(name)
+    matches = [path] if path.exists() else matching(path)
+    if not (files := [file for match in matches for file in _corpus_files(match)]):
+        cause = "holds no regular file" if matches else "does not exist"
+        raise InputError(f"{name} {cause}. Give files, folders or globs of text.")
+    return files
+
+
+def _corpus_files(path: Path) -> list[Path]:
+    """Hidden files, and a tokenizer kept beside the text, are no part of a corpus."""
+    if not path.is_dir():
+        return [path] if is_file(path) else []
+    return [
+        file
+        for file in files_under(path)
+        if file.name not in (FILE_NAME, CONFIG_NAME)
+        and not any(part.startswith((".", "__pycache__")) for part in file.parts[len(path.parts) :])
+    ]

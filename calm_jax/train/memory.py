@@ -1,0 +1,44 @@
+"""Estimates of the memory that a training step needs beside its state, on one chip.
+
+They assume an attention kernel that stores no scores, and count what is alive at the peak. The
+counts of saved activations are those of the TPU compiler's schedules.
+"""
+
+from typing import NamedTuple
+
+from calm_jax.kernels.vocabulary.xla import CHUNK
+from calm_jax.models import AutoencoderConfig, CalmConfig
+
+
+class Share(NamedTuple):
+    """What one chip does at a time."""
+
+    tokens: int
+    itemsize: int  # of an activation
+    gradient_bytes: int
+    fsdp: int
+    tensor: int
+    remat: bool
+
+
+def _whole_table(vocab_size: int, width: int, share: Share) -> int:
+    """A sharded embedding is gathered for the look-up, and its gradient starts out whole."""
+    return 4 * vocab_size * width if share.fsdp > 1 else 0
+
+
+def autoencoder_bytes(config: AutoencoderConfig, share: Share) -> int:
+    layers = (config.encoder_layers + config.decoder_layers) / 2 * (1 + 1 / config.block_size)
+    kept = layers * (2 * config.width + 2 * config.feed_forward / share.tensor) + 2 * config.width
+    per_token = kept * share.itemsize + 4 * min(CHUNK, config.vocab_size)
+    table = _whole_table(config.vocab_size, config.width, share)
+    return round(share.gradient_bytes + 2 * table + share.tokens * per_token)
+
+
+def calm_bytes(config: CalmConfig, share: Share) -> int:
+    backbone, width = config.backbone, config.backbone.width
+    layer = 4 * width + (5 * width + 4 * backbone.feed_forward) / share.tensor
+    kept = backbone.layers * width + layer if share.remat else backbone.layers * layer
+    kept += config.head.training_activations(width, config.latent_size, share.remat)
+    activations = share.tokens / config.block_size * kept * share.itemsize
+    table = _whole_table(config.vocab_size, width, share)
+    return round(share.gradient_bytes + table + activations)

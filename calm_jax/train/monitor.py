@@ -1,0 +1,109 @@
+"""Everything that watches a run without changing it."""
+
+import contextlib
+import dataclasses
+import time
+import warnings
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from calm_jax.core.chips import peak_flops
+from calm_jax.core.hosts import is_leader
+from calm_jax.data.shards import Mixture
+from calm_jax.eval.windows import Protocol
+from calm_jax.io.run import EVENTS, VALIDATION
+from calm_jax.paths import Path
+from calm_jax.progress import progress, quiet
+from calm_jax.train.config import TrainConfig
+from calm_jax.train.metrics import MetricsLog
+from calm_jax.train.tasks import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A run, and the settings of this attempt at it."""
+
+    config: TrainConfig
+    task: Task
+    data: Mixture
+    out: Path
+    mesh: Mesh
+    profile: range | None = None  # steps
+    wandb: str | None = None  # a project
+
+
+class Monitor(contextlib.ExitStack):
+    """Every host makes the same calls, and the leader alone writes."""
+
+    def __init__(self, job: Job, done: int) -> None:
+        super().__init__()
+        self._job = job
+        self._log = (
+            self.enter_context(MetricsLog(job.out, done, job.wandb)) if is_leader() else None
+        )
+        title = f"Training {job.config.model.kind}"
+        self._advance = self.enter_context(progress(title, job.config.steps, done))
+        self._profiler, self._profiling = self.enter_context(contextlib.ExitStack()), False
+        self._logged, self._since = done, time.perf_counter()
+
+    def before(self, step: int, state: Any) -> None:
+        wanted = step in (self._job.profile or ()) and is_leader()
+        if wanted != self._profiling:
+            jax.block_until_ready(state)
+            self._profiling = wanted
+            self._profiler.close()
+            if wanted:
+                self._profiler.enter_context(jax.profiler.trace(str(self._job.out / EVENTS)))
+
+    def after(self, step: int, model: Any, metrics: dict[str, jax.Array]) -> None:
+        config = self._job.config
+        if step % config.log_every == 0 or step == config.steps:
+            self._record(step, {name: value.item() for name, value in metrics.items()})
+        if config.valid_every and (step % config.valid_every == 0 or step == config.steps):
+            jax.block_until_ready(model)
+            start = time.perf_counter()
+            self._validate(step, model)
+            self._since += time.perf_counter() - start  # throughput is training's alone
+
+    def flush(self) -> None:
+        if self._log:
+            self._log.flush()
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        job, now = self._job, time.perf_counter()
+        per_step = job.config.data.batch_size * job.config.data.window
+        speed = (step - self._logged) * per_step / (now - self._since)
+        values |= {"tokens": step * per_step, "tokens_per_second": speed}
+        note = f"loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
+        if peak := peak_flops(jax.devices()[0].device_kind):
+            values["mfu"] = speed * job.task.training_flops / (peak * job.mesh.size)
+            note += f"  MFU {values['mfu']:.0%}"
+        if self._log:
+            self._log.write(step, values)
+        self._advance(step - self._logged, note)
+        self._logged, self._since = step, now
+
+    def _validate(self, step: int, model: Any) -> None:
+        """Every host reads the same tokens and the mesh splits them, so no share is short."""
+        job, config = self._job, self._job.config
+        protocol = Protocol(
+            window=config.data.window,
+            samples=config.valid_samples,
+            max_windows=config.valid_windows,
+            batch_size=config.data.batch_size // config.accumulate,
+            seed=config.seed,
+        )
+        tokenizer, values = job.data.tokenizer, {}
+        with jax.set_mesh(job.mesh), quiet(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "BrierLM is 0")  # as it is early in every run
+            for number, corpus in enumerate(job.data.corpora):
+                if len(corpus.valid):
+                    tokens = corpus.valid[: protocol.tokens_needed]
+                    scores = job.task.validate(model, tokenizer, tokens, protocol)
+                    prefix = f"data{number}/" if len(job.data.corpora) > 1 else ""
+                    values |= {prefix + name: score for name, score in scores.items()}
+            values |= job.task.sample(model, tokenizer, config.valid_prompt, config.seed)
+        if self._log:
+            self._log.write(step, values, VALIDATION)

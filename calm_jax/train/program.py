@@ -1,0 +1,61 @@
+"""The training step, laid out over a mesh. Training runs it and planning measures it."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from calm_jax.core.sharding import shardings, shards, spec
+from calm_jax.errors import InputError
+from calm_jax.train.config import TrainConfig
+from calm_jax.train.step import TrainState, init_state, train_step
+from calm_jax.train.tasks import Task
+
+
+def require_even_batch(config: TrainConfig, mesh: Mesh | AbstractMesh) -> None:
+    batch, parts = config.data.batch_size, shards(mesh, "batch")
+    if batch % (parts * config.accumulate):
+        raise InputError(
+            f"A batch of {batch} does not split over {parts} shards with accumulate="
+            f"{config.accumulate}. Change --batch-size, --mesh or accumulate."
+        )
+
+
+def placed(shapes: Any, mesh: Mesh | AbstractMesh) -> Any:
+    """The abstract arrays `shapes`, each with its place on `mesh`."""
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        shardings(mesh, shapes),
+    )
+
+
+def state_shapes(task: Task, config: TrainConfig, autoencoder: Any) -> TrainState:
+    return jax.eval_shape(functools.partial(init_state, task, config), autoencoder)
+
+
+def fresh_state(task: Task, config: TrainConfig, autoencoder: Any, mesh: Mesh) -> TrainState:
+    """Each device makes only its own share."""
+    places = shardings(mesh, state_shapes(task, config, autoencoder))
+    return jax.jit(functools.partial(init_state, task, config), out_shardings=places)(autoencoder)
+
+
+def abstract_batch(config: TrainConfig, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    shape = config.data.batch_size, config.data.window
+    sharding = NamedSharding(mesh, spec(mesh, shape, ("batch", None)))
+    return jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)
+
+
+def compile_step(task: Task, config: TrainConfig, state: TrainState, mesh: Mesh) -> Any:
+    """Compiles `step(state, tokens, steps_done)`, which reuses the memory of `state`."""
+    replicated = NamedSharding(mesh, PartitionSpec())
+    step = jax.jit(
+        functools.partial(train_step, task, config),
+        out_shardings=(shardings(mesh, state), replicated),
+        donate_argnums=0,
+    )
+    steps_done = jax.ShapeDtypeStruct((), np.int32, sharding=replicated)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return step.lower(placed(state, mesh), abstract_batch(config, mesh), steps_done).compile()

@@ -1,0 +1,79 @@
+# shellcheck shell=bash
+# Shared by the launchers. Whatever a user types reaches other shells only through `quoted`.
+
+die() {
+  printf 'Error: %s\n' "$1" >&2
+  exit 2
+}
+
+quoted() {
+  local words
+  printf -v words '%q ' "$@"
+  printf '%s' "${words% }"
+}
+
+# Reads `--key value` into the variable of that name, for the keys given as the first argument.
+# An empty variable is a required option. What follows `--` goes into `arguments`.
+parse_options() {
+  local keys=" $1 " key
+  shift
+  dry_run=false
+  while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    key=${1#--}
+    if [ "$1" = --dry-run ]; then
+      dry_run=true
+      shift
+    elif [ "$1" = --help ] || [ "$1" = -h ]; then
+      sed -n '2,/^set /s/^# \{0,1\}//p' "$0"
+      exit 0
+    elif [[ $1 == --* && $key != *" "* && $keys == *" $key "* && $# -gt 1 ]]; then
+      printf -v "${key//-/_}" '%s' "$2"
+      shift 2
+    else
+      die "cannot read the option $1. See $0 --help."
+    fi
+  done
+  arguments=("${@:2}")
+  for key in $keys; do
+    local variable=${key//-/_}
+    [ -n "${!variable:-}" ] || die "--$key is required. See $0 --help."
+  done
+  [ ${#arguments[@]} -gt 0 ] || die "give calm's arguments after --. See $0 --help."
+}
+
+require_count() {
+  [[ $2 =~ ^[1-9][0-9]{0,5}$ ]] || die "$1 must be a whole number above 0, not $2."
+}
+
+# A run's name may be any text. A cloud resource's may not, so it gets the plain part and a checksum.
+resource_name() {
+  local plain sum
+  plain=$(printf '%s' "$1" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -cs 'a-z0-9' '-')
+  plain=${plain#-}
+  plain=${plain:0:18}
+  sum=$(printf '%s' "$1" | cksum)
+  printf 'calm-%s-%s' "${plain%-}" "${sum%% *}"
+}
+
+# Sets `command` to what every process of a training job runs.
+training_command() {
+  command=(calm train "${arguments[@]}" --out "$1" --distributed)
+  announce "${command[@]}"
+}
+
+announce() {
+  printf '# Each process runs: %s\n' "$(quoted "$@")"
+}
+
+# Runs a command, or in a dry run prints it.
+run() {
+  if $dry_run; then printf '%s\n' "$(quoted "$@")"; else "$@"; fi
+}
+
+# Gives sbatch the job script in the first argument.
+submit() {
+  local script=$1
+  shift
+  run sbatch "$@" <<<"$script"
+  if $dry_run; then printf '# with this script:\n%s\n' "$script"; fi
+}

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Trains on TPUs in a GKE cluster that XPK made. The JobSet restarts after a pre-emption.
+#
+#   launch/gke-xpk.sh --project P --zone Z --cluster C --accelerator v5litepod-256 \
+#     --image IMAGE --out gs://BUCKET/RUN [--dry-run] \
+#     -- CONFIG --data gs://BUCKET/DATA [more of `calm train`]
+#
+#   --slices N         1 by default
+#   --max-restarts N   100 by default
+set -euo pipefail
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
+
+project='' zone='' cluster='' accelerator='' image='' out='' slices=1 max_restarts=100
+parse_options "project zone cluster accelerator image out slices max-restarts" "$@"
+require_count --slices "$slices"
+require_count --max-restarts "$max_restarts"
+[[ $out == gs://?* ]] || die "--out must be in a bucket (gs://…), since the hosts share no disk."
+
+bucket=${out#gs://}
+training_command "$out"
+# `exec` lets SIGTERM reach calm. XPK restarts on statuses above 126 by itself; 1 is added for a
+# host whose peer was pre-empted.
+run xpk workload create "--workload=$(resource_name "$out")" \
+  "--project=$project" "--zone=$zone" "--cluster=$cluster" \
+  "--tpu-type=$accelerator" "--num-slices=$slices" "--docker-image=$image" \
+  "--max-restarts=$max_restarts" --restart-on-exit-codes=1 --termination-grace-period-seconds=120 \
+  "--env=JAX_COMPILATION_CACHE_DIR=gs://${bucket%%/*}/.calm-launch/xla" \
+  "--command=exec $(quoted "${command[@]}")"
