@@ -2,14 +2,14 @@
 
 import glob
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import fsspec
 from etils import epath
 
 from calm_jax.errors import InputError
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
 

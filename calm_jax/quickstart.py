@@ -59,10 +59,10 @@ def _write_corpus(path: Path) -> None:
 
 
 def quickstart(
-    out: PathLike, mesh: Mesh, *, steps: int, seed: int, batch_size: int, dtype: str | None
+    path: PathLike, mesh: Mesh, *, steps: int, seed: int, batch_size: int, dtype: str | None
 ) -> dict[str, Any]:
     """Trains CALM for `steps` and its autoencoder for half as many. A second call resumes."""
-    out = as_path(out)
+    out = as_path(path)
     data, autoencoder, calm = out / "data", out / "autoencoder", out / "calm"
 
     def run(preset: str, steps: int, folder: Path, frozen: Path | None) -> None:

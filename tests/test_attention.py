@@ -33,7 +33,8 @@ def test_value_and_gradients(name):
         value, pull_back = jax.vjp(function, *(x.astype(dtype) for x in arrays))
         return value, *pull_back(cotangent.astype(dtype))
 
-    with contextlib.nullcontext() if native else pltpu.force_tpu_interpret_mode():
+    # The simpler interpreter, since the one that simulates memory has no vmap.
+    with contextlib.nullcontext() if native else pltpu.force_tpu_interpret_mode(True):
         actual = run(lambda *x: causal_attention(*x, implementation=name), dtype)
     errors = map(relative_error, actual, run(plain, jnp.float32))
     assert max(errors) < (1e-5 if dtype == jnp.float32 else 2e-2)

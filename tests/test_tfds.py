@@ -24,7 +24,8 @@ class Stories(tfds.core.GeneratorBasedBuilder):
         return ((i, {"text": f"café number {i}"}) for i in range(count))
 
 config = tfds.download.DownloadConfig(try_download_gcs=False)
-Stories(data_dir=sys.argv[1], file_format="array_record").download_and_prepare(download_config=config)
+builder = Stories(data_dir=sys.argv[1], file_format="array_record")
+builder.download_and_prepare(download_config=config)
 """
 
 
@@ -49,7 +50,14 @@ def test_a_dataset_gives_the_tokens_of_its_texts(calm, data_dir, tmp_path):
 
 def test_training_by_name_without_tensorflow(data_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(data_dir))
-    script = "import sys; sys.modules['tensorflow'] = None; from calm_jax.cli import main; main()"
+    script = """
+import sys
+from calm_jax.cli import main
+try:
+    main()
+finally:
+    assert "tensorflow" not in sys.modules
+"""
     command = "train", *SMALL_AUTOENCODER, "--data", "tfds:stories", "--out", tmp_path, "--json"
     for steps in 2, 4:
         assert json.loads(python("-c", script, *command, "--steps", steps))["step"] == steps

@@ -12,7 +12,7 @@ from calm_jax import AutoencoderConfig, energy_loss
 from calm_jax.core.chips import Topology
 from calm_jax.core.mesh import make_mesh
 from calm_jax.train.config import load_config
-from calm_jax.train.plan import Planner
+from calm_jax.train.plan import Planner, compiled_bytes
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs libtpu: make test-tpu-compiler"
@@ -59,7 +59,7 @@ def test_whole_step_at_the_papers_batch(preset, topology):
     planner = Planner(config, None if preset == "autoencoder" else AutoencoderConfig(), chips)
     layout = planner.suggest(None)
     compiled = planner.compile(layout)
-    peak, text = compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text()
+    peak, text = compiled_bytes(compiled), compiled.as_text()
     assert peak < chips.chip.memory
     assert layout.bytes == pytest.approx(peak, rel=0.2)
     if preset != "autoencoder":

@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 
 def prepare(
     inputs: Sequence[PathLike],
-    out: PathLike,
+    path: PathLike,
     *,
     valid: Sequence[PathLike] = (),
     hold_out: bool = True,
@@ -49,12 +49,12 @@ def prepare(
     worker: int = 0,
     workers: int = 1,
 ) -> dict[str, Any]:
-    """Writes this worker's parts of the prepared folder `out`, and returns the counts so far.
+    """Writes this worker's parts of the prepared folder at `path`, and returns the counts so far.
 
     Without `valid`, and if `hold_out`, every 20th document of the first part goes to validation
-    until that has a million tokens. Asking again for what `out` already holds does nothing.
+    until that has a million tokens. Asking again for what it already holds does nothing.
     """
-    out, reader = as_path(out), reader or Reader()
+    out, reader = as_path(path), reader or Reader()
     if workers > 1 and tokenizer is None:
         raise InputError("Workers must share one tokenizer: give --shard a --tokenizer.")
     parts = _plan(inputs, valid, out, reader, hold_out)

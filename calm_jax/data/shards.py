@@ -109,8 +109,8 @@ class Corpus:
     valid: Split
 
     @classmethod
-    def open(cls, folder: PathLike) -> Self:
-        if not MANIFEST.is_in(folder := as_path(folder)):
+    def open(cls, path: PathLike) -> Self:
+        if not MANIFEST.is_in(folder := as_path(path)):
             cause = "is not prepared data, or not finished" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {cause}. Make it with: calm prepare INPUT --out DIR")
         manifest = MANIFEST.read(folder)

@@ -1,13 +1,14 @@
 """From the INPUTs that a user names to a list of things to read."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from calm_jax.errors import InputError
 from calm_jax.paths import Path, PathLike, absolute, as_path, files_under, is_file, matching, stamp
 from calm_jax.text import tfds
 from calm_jax.text.tokenizer import CONFIG_NAME, FILE_NAME
 
-Source = Path | tfds.Records
+Source: TypeAlias = Path | tfds.Records
 
 
 def find_sources(inputs: Iterable[PathLike], *, held_out: bool = False) -> list[Source]:

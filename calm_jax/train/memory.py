@@ -29,9 +29,12 @@ def _whole_table(vocab_size: int, width: int, share: Share) -> int:
 def autoencoder_bytes(config: AutoencoderConfig, share: Share) -> int:
     layers = (config.encoder_layers + config.decoder_layers) / 2 * (1 + 1 / config.block_size)
     kept = layers * (2 * config.width + 2 * config.feed_forward / share.tensor) + 2 * config.width
-    per_token = kept * share.itemsize + 4 * min(CHUNK, config.vocab_size)
-    table = _whole_table(config.vocab_size, config.width, share)
-    return round(share.gradient_bytes + 2 * table + share.tokens * per_token)
+    per_token = kept * share.itemsize + 8 * min(CHUNK, config.vocab_size)
+    # The tied embedding has two gradients at once, from the look-up and from the logits.
+    tables = 4 * config.vocab_size * config.width + 2 * _whole_table(
+        config.vocab_size, config.width, share
+    )
+    return round(share.gradient_bytes + tables + share.tokens * per_token)
 
 
 def calm_bytes(config: CalmConfig, share: Share) -> int:

@@ -95,7 +95,8 @@ class Monitor(contextlib.ExitStack):
             batch_size=config.data.batch_size // config.accumulate,
             seed=config.seed,
         )
-        tokenizer, values = job.data.tokenizer, {}
+        tokenizer = job.data.tokenizer
+        values: dict[str, Any] = {}
         with jax.set_mesh(job.mesh), quiet(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "BrierLM is 0")  # as it is early in every run
             for number, corpus in enumerate(job.data.corpora):

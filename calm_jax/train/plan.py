@@ -151,12 +151,19 @@ class Planner:
 
     def _ask_compiler(self, layout: Layout) -> dict[str, Any]:
         try:
-            memory = self.compile(layout).memory_analysis()
+            compiled = self.compile(layout)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             return {"fits": False, "compiler_message": str(error).splitlines()[0]}
-        return {"fits": True, "bytes_per_chip": memory.peak_memory_in_bytes}
+        return {"fits": True, "bytes_per_chip": compiled_bytes(compiled)}
+
+
+def compiled_bytes(compiled: Any) -> int:
+    """What a program occupies on a chip. Donated arguments hold their results."""
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
 
 
 def _bytes(tree: Any) -> int:

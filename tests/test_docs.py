@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from calm_jax.config import flatten
+from calm_jax.train.config import load_config
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize(
+    "example",
+    re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S),
+    ids=["modules", "loss"],
+)
+def test_examples_run(example):
+    exec(example, {})
+
+
+@pytest.mark.parametrize("preset", ["autoencoder", "calm-m"])
+def test_every_config_key_is_documented(preset):
+    documented = set(re.findall(r"(\w+)`", (DOCS / "training.md").read_text()))
+    assert {key.rpartition(".")[2] for key in flatten(load_config(preset).to_dict())} <= documented
