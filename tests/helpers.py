@@ -104,7 +104,7 @@ def finish(process, status):
 
 
 def wait_until(condition, process):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 180
     while not condition():
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline

@@ -8,7 +8,7 @@ import typer
 
 from calm_jax.cli import bench, doctor, evaluate, generate, plan, prepare, quickstart, train
 from calm_jax.cli.output import printable
-from calm_jax.cli.runtime import reuse_freed_memory, set_library_defaults
+from calm_jax.cli.runtime import reuse_freed_memory, set_library_defaults, shorten_library_logs
 from calm_jax.errors import InputError, Interrupted, TrainingError
 
 app = typer.Typer(
@@ -32,6 +32,7 @@ app.command("doctor")(doctor.command)
 @app.callback()
 def _before_command(context: typer.Context) -> None:
     set_library_defaults()
+    shorten_library_logs()
     if context.invoked_subcommand != "prepare":  # its threads need an arena each
         reuse_freed_memory()
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import importlib.util
+import logging
 import os
 import platform
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
@@ -39,3 +41,21 @@ def compile_without_a_tpu() -> None:
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_ACCELERATOR_TYPE="v5litepod-4",
     )
+
+
+def reserve_stdout() -> None:
+    """Sends what native libraries print, such as Gloo's greetings, to stderr and not into JSON."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+
+def shorten_library_logs() -> None:
+    """Orbax logs a failed save with a traceback for each of its threads, burying our message."""
+    for name in "absl", "asyncio", "concurrent.futures":
+        logging.getLogger(name).addFilter(_without_traceback)
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    record.exc_info = None
+    return True

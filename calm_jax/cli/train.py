@@ -7,6 +7,7 @@ from typer import Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
+from calm_jax.cli.runtime import reserve_stdout
 from calm_jax.errors import InputError
 
 
@@ -94,6 +95,8 @@ def command(
     }
     changes = [*(overrides or ()), *(f"{k}={v}" for k, v in flags.items() if v is not None)]
     load_config(config, changes)  # a mistake should not wait for other hosts or for the data
+    if distributed or coordinator:
+        reserve_stdout()
     hosts.connect(
         detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
     )

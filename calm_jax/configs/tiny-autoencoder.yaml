@@ -5,9 +5,9 @@ model:
   latent_size: 32
   width: 128
   feed_forward: 320
-  token_dropout: 0.05
-  latent_dropout: 0.05
+  token_dropout: 0.1
+  latent_dropout: 0.12
 data: {window: 256, batch_size: 8}
-optimizer: {lr: 3e-3, warmup: 100, decay_until: 1500}
+optimizer: {lr: 2e-3, warmup: 100, decay_until: 1500}
 steps: 1500
 checkpoint_every: 500

@@ -36,6 +36,9 @@ def connect(
                 f"--distributed found no TPU pod or Slurm job ({error}) Elsewhere, give "
                 "--coordinator, --processes and --process-id."
             ) from None
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only the leader fills the cache, and its cached program deadlocks with a peer's fresh one.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def is_leader() -> bool:

@@ -45,4 +45,6 @@ def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, win
 def calm_training_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
     """Causal attention reads half of the window on average."""
     head = config.head.training_flops(config.backbone.width, config.latent_size)
-    return (3 * (_calm_trunk(config, window // 2) + head) + _encoder(autoencoder)) / config.block_size
+    return (
+        3 * (_calm_trunk(config, window // 2) + head) + _encoder(autoencoder)
+    ) / config.block_size
