@@ -59,7 +59,7 @@ def _lease(path: Path) -> Iterator[None]:
 
     def beat() -> None:
         while not released.wait(_HEARTBEAT):
-            with contextlib.suppress(OSError):  # the next beat may get through
+            with contextlib.suppress(Exception):  # the next beat may get through
                 write()
 
     released, heart = threading.Event(), threading.Thread(target=beat, daemon=True)

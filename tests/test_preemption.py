@@ -65,7 +65,7 @@ def test_a_failed_save_loses_nothing(calm, command, tmp_path):
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
         error = finish(process, 1)[1]
     assert "Cannot save a checkpoint" in error
-    assert "Traceback" not in error
+    assert "calm_jax/" not in error  # no traceback of ours; TensorStore prints some of its own
     assert "3" in names(tmp_path)
     assert calm(*command, "--out", tmp_path, "--steps", 6, "keep_last=1")["step"] == 6
     assert names(tmp_path) == {"6"}
