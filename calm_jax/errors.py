@@ -1,6 +1,6 @@
 """The errors that a user can act on."""
 
-__all__ = ["InputError", "Interrupted", "TrainingError"]
+__all__ = ["Diverged", "InputError", "Interrupted", "TrainingError"]
 
 
 class InputError(ValueError):
@@ -13,3 +13,7 @@ class TrainingError(RuntimeError):
 
 class Interrupted(Exception):
     """A run was asked to stop, and saved first."""
+
+
+class Diverged(Exception):
+    """A run's loss is not finite, as it would be again on another try."""

@@ -31,9 +31,20 @@ def _filesystem(path: PathLike) -> Any:
     return fsspec.filesystem("gcs" if is_remote(path) else "file")
 
 
+def _kind(path: PathLike) -> str | None:
+    """Unlike `epath`'s and fsspec's own tests, this does not take a failed request for absence."""
+    try:
+        return _filesystem(path).info(os.fspath(path))["type"]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def is_file(path: PathLike) -> bool:
-    """`epath`'s own is true of whatever is not a folder, even if it does not exist."""
-    return _filesystem(path).isfile(os.fspath(path))
+    return _kind(path) == "file"
+
+
+def is_folder(path: PathLike) -> bool:
+    return _kind(path) == "directory"
 
 
 def stamp(path: PathLike) -> tuple[int, str]:
@@ -62,5 +73,9 @@ def matching(pattern: Path) -> list[Path]:
 def files_under(folder: Path) -> list[Path]:
     if is_remote(folder):
         return [Path(f"gs://{name}") for name in sorted(_filesystem(folder).find(str(folder)))]
-    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    found = (
+        Path(parent, name)
+        for parent, _, names in os.walk(folder, followlinks=True)
+        for name in names
+    )
     return sorted(filter(is_file, found), key=str)

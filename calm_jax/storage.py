@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from calm_jax.errors import InputError
-from calm_jax.paths import Path, is_file, is_remote
+from calm_jax.paths import Path, is_file, is_folder, is_remote
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def make_folder(folder: Path) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
-    return [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+    return [entry.name for entry in folder.iterdir()] if is_folder(folder) else []
 
 
 def require_empty(folder: Path, holding: str, ours: tuple[str, ...] = ()) -> None:

@@ -45,6 +45,18 @@ require_count() {
   [[ $2 =~ ^[1-9][0-9]{0,5}$ ]] || die "$1 must be a whole number above 0, not $2."
 }
 
+# A pod's hosts share no disk, and finding that out there costs a wait for the pod.
+require_buckets() {
+  local previous='' word
+  for word in "$@"; do
+    [[ $word != --*=* ]] || { previous=${word%%=*} word=${word#*=}; }
+    if [[ $previous =~ ^--(out|data|autoencoder)$ && ! $word =~ ^(gs://|tfds:). ]]; then
+      die "$previous must be in a bucket (gs://…), not $word."
+    fi
+    previous=$word
+  done
+}
+
 # A run's name may be any text. A cloud resource's may not, so it gets the plain part and a checksum.
 resource_name() {
   local plain sum
@@ -57,6 +69,10 @@ resource_name() {
 
 # Sets `command` to what every process of a training job runs.
 training_command() {
+  local word
+  for word in "${arguments[@]}"; do
+    [[ $word != --out && $word != --out=* ]] || die "give --out before the --, and only there."
+  done
   command=(calm train "${arguments[@]}" --out "$1" --distributed)
   announce "${command[@]}"
 }

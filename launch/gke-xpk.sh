@@ -15,7 +15,7 @@ project='' zone='' cluster='' accelerator='' image='' out='' slices=1 max_restar
 parse_options "project zone cluster accelerator image out slices max-restarts" "$@"
 require_count --slices "$slices"
 require_count --max-restarts "$max_restarts"
-[[ $out == gs://?* ]] || die "--out must be in a bucket (gs://…), since the hosts share no disk."
+require_buckets --out "$out" "${arguments[@]}"
 
 bucket=${out#gs://}
 training_command "$out"

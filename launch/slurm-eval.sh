@@ -4,7 +4,7 @@
 #
 #   launch/slurm-eval.sh --models LIST --out DIR [--dry-run] -- --data INPUT [more of `calm eval`]
 #
-#   --models LIST   a text file with a model's folder on each line
+#   --models LIST   a text file with a model, or RUN/checkpoints/STEP, on each line
 #   --time LIMIT    04:00:00 by default
 set -euo pipefail
 # shellcheck source=launch/common.sh
@@ -36,4 +36,4 @@ $(quoted mkdir -p -- "$out")
 calm eval \"\${models[SLURM_ARRAY_TASK_ID]}\" $(quoted "${arguments[@]}") --json >\"\$result.partial\"
 mv -- \"\$result.partial\" \"\$result\"" \
   "--job-name=$(resource_name "$out")" "--array=0-$((${#list[@]} - 1))" "--time=$time" \
-  --ntasks=1 --gpus=1 --requeue
+  --ntasks=1 --gpus=1 --cpus-per-task=8 --requeue

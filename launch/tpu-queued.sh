@@ -15,7 +15,7 @@ source "$(dirname "$0")/common.sh"
 project='' zone='' accelerator='' runtime='' image='' out='' capacity=spot poll=60
 parse_options "project zone accelerator runtime image out capacity poll" "$@"
 require_count --poll "$poll"
-[[ $out == gs://?* ]] || die "--out must be in a bucket (gs://…), since the hosts share no disk."
+require_buckets --out "$out" "${arguments[@]}"
 [[ $capacity =~ ^(spot|reserved|on-demand)$ ]] || die "--capacity is spot, reserved or on-demand."
 
 name=$(resource_name "$out")
@@ -32,15 +32,19 @@ trap 'rm -f "$startup"' EXIT
 cat >"$startup" <<SCRIPT
 #!/bin/bash
 $(quoted gcloud auth configure-docker "${image%%/*}" --quiet)
-for _ in 1 2 3 4 5; do
+failures=0
+while [ \$failures -lt 5 ]; do
+  started=\$SECONDS
   $(quoted docker run --rm --privileged --net=host --stop-timeout=120 \
   --env "JAX_COMPILATION_CACHE_DIR=$bucket/.calm-launch/xla" "$image" "${command[@]}")
   status=\$?
-  # 0 is done and 2 is bad input. Anything else may be another host's restart.
-  case \$status in 0 | 2) break ;; esac
+  # Done, bad input or diverged. Anything else may be another host's restart.
+  case \$status in 0 | 2 | 3) break ;; esac
+  # Only failures in a row count, and a request to stop is none.
+  if [ \$status = 143 ] || [ \$((SECONDS - started)) -gt 3600 ]; then failures=0; else failures=\$((failures + 1)); fi
   sleep $poll
 done
-[ \$status = 143 ] || echo \$status | $(quoted gcloud storage cp - "$status_file")
+echo \$status | $(quoted gcloud storage cp - "$status_file")
 SCRIPT
 
 request() {
@@ -69,6 +73,8 @@ fi
 if ! state >/dev/null; then
   gcloud storage rm "$status_file" 2>/dev/null || true # of an earlier launch, if there was one
   request
+else
+  echo "Watching $name, which exists already and keeps the arguments that it was started with."
 fi
 until status=$(gcloud storage cat "$status_file" 2>/dev/null); do
   # A failed call must not end the watch, and the next round repeats it.

@@ -12,7 +12,9 @@ from helpers import reference
 import calm_jax
 from calm_jax import InputError, locks
 from calm_jax.data.shards import Corpus
+from calm_jax.io.checkpoints import latest_step
 from calm_jax.paths import as_path
+from calm_jax.train.metrics import read_metrics
 
 
 class Bucket(MemoryFileSystem):
@@ -79,3 +81,13 @@ def test_a_live_lease_keeps_others_out_and_a_dead_one_does_not(bucket):
 def test_other_schemes_are_refused():
     with pytest.raises(InputError, match="starts with gs://"):
         calm_jax.load("s3://b/model")
+
+
+def test_a_failed_request_is_not_taken_for_absence(bucket, monkeypatch):
+    def unreachable(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(bucket, "info", unreachable)
+    for look in read_metrics, latest_step:
+        with pytest.raises(ConnectionError):
+            look(as_path("gs://b/run"))

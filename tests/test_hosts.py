@@ -43,7 +43,7 @@ def test_two_hosts_are_one_run(calm, command, tmp_path):
         [(row["step"], row["brier_1"]) for row in read_metrics(run, "validation.jsonl")]
         for run in (moved, whole)
     ]
-    assert [step for step, _ in scores[0]] == [6, 12, 18]
+    assert [step for step, _ in scores[0]] == [0, 6, 12, 18]
     np.testing.assert_allclose(*scores, atol=1e-3)
 
 

@@ -65,8 +65,10 @@ def printed_commands(output):
 
 @pytest.mark.parametrize("name", LAUNCHERS)
 def test_the_printed_command_trains(shell, data, tmp_path, name):
-    arguments = *SMALL_AUTOENCODER, "--data", data, "--steps", 2
+    arguments = *SMALL_AUTOENCODER, "--data", "gs://bucket/data", "--steps", 2
     [command] = printed_commands(shell(*launch(name, "--dry-run", "--", *arguments)))
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "data").symlink_to(data)
     # A local folder stands in for the bucket, and these variables for the cluster.
     job = {"CALM_COORDINATOR": free_address(), "CALM_PROCESSES": "1", "CALM_PROCESS_ID": "0"}
     shell("bash", "-c", command.replace("gs://bucket", "runs"), env=job)
@@ -103,7 +105,7 @@ def test_xpk_gets_the_command_as_text(shell, tmp_path):
 def test_slurm_requeues_only_a_job_that_saved_and_stopped(shell, tmp_path, status):
     programs = {
         "sbatch": "bash",
-        "srun": '"$@"',
+        "srun": 'shift; "$@"',
         "scontrol": RECORD,
         "calm": f"{RECORD}; exit {status}",
     }
@@ -145,6 +147,8 @@ for i in 0 1; do SLURM_ARRAY_TASK_ID=$i bash job; done"""
         (["--out", "local", "--", "x"], "bucket"),
         (["--zone", "", "--", "x"], "--zone is required"),
         (["--sliecs", "2", "--", "x"], "--sliecs"),
+        (["--", "x", "--data=local"], "--data must be in a bucket"),
+        (["--", "x", "--out", "gs://b/c"], "only there"),
         ([], "after --"),
     ],
 )

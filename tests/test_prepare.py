@@ -57,6 +57,8 @@ FORMS = {
     "content.jsonl": LINES.replace('"text"', '"content"'),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.jsonl.zst": zstd(LINES.encode()),
+    "a.jsonl.zstd": zstd(LINES.encode()),
+    "titled.csv": "Export, March\n\n" + table(),
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "a.csv": table(),
@@ -155,6 +157,8 @@ BAD = {
     "quote.csv": ('text\nfine\n"never closed\n', "line 3"),
     "comma.csv": ("text\none, two\n", "needs quotes"),
     "nameless.csv": ("a;b\n1;2\n", "'a', 'b'"),
+    "word.csv": ("id,review\n1,good\n2,content\n3,bad\n", "--text-field"),
+    "part-0000": (LINES, "looks like JSON Lines"),
     "empty.txt": ("\n", "no text"),
     "missing.txt": (None, "does not exist"),
 }

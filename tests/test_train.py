@@ -166,7 +166,7 @@ def test_a_stored_run_is_protected(calm, train_calm, calm_run):
 def test_divergence_stops_the_run_without_a_checkpoint(calm, data, tmp_path):
     folders = "--data", data, "--out", tmp_path
     status, _, error = calm.run("train", *SMALL_AUTOENCODER, *folders, "lr=1e30", "--steps", 50)
-    assert status == 1 and "not finite" in error
+    assert status == 3 and "not finite" in error
     assert "no checkpoint" in calm.refused("eval", tmp_path, "--data", data)
 
 
@@ -189,7 +189,7 @@ def test_a_step_that_is_not_finite_can_be_skipped(calm, data, tmp_path, monkeypa
     monkeypatch.setattr(AutoencoderTask, "loss", poisoned)
     command = "train", *SMALL_AUTOENCODER, "--data", data, "--out", tmp_path, "--log-every", 1
     status, _, error = calm.run(*command, "--steps", 5, "--checkpoint-every", 1)
-    assert status == 1 and "at step 3" in error
+    assert status == 3 and "at step 3" in error
     before = read_run(tmp_path).arrays
     calm(*command, "--steps", 3, "max_skipped_steps=1")
     jax.tree.map(np.testing.assert_array_equal, read_run(tmp_path).arrays, before)
@@ -205,10 +205,10 @@ def test_watching_a_run(calm, train_calm, data, tmp_path, monkeypatch):
     result = calm(*train_calm, "--out", tmp_path, "--steps", 6, *watching)
 
     validation = read_metrics(tmp_path, "validation.jsonl")
-    assert [row["step"] for row in validation] == [4, 6]
+    assert [row["step"] for row in validation] == [0, 4, 6]
     assert validation[0]["sample"].startswith(" one: [")
     scores = calm("eval", tmp_path, "--data", data, "--samples", 2)
-    assert validation[1]["brier_1"] == pytest.approx(scores["brier"][0], abs=1e-3)
+    assert validation[-1]["brier_1"] == pytest.approx(scores["brier"][0], abs=1e-3)
     [row] = read_metrics(tmp_path)
     flops = result["train_flops"] / result["tokens"]
     assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e11)
@@ -224,6 +224,38 @@ def test_mixing_corpora(calm, data, tmp_path):
     command = "train", *SMALL_AUTOENCODER, *folders, "--steps", 2, "valid_every=2"
     assert "2 numbers" in calm.refused(*command, "--mix", "1")
     calm(*command, "--mix", "3,1")
-    [row] = read_metrics(tmp_path / "run", "validation.jsonl")
+    row = read_metrics(tmp_path / "run", "validation.jsonl")[-1]
     assert {"data0/reconstruction_accuracy", "data1/reconstruction_accuracy"} < row.keys()
     assert "--mix was different" in calm.refused(*command, "--mix", "1,1")
+
+
+def test_an_earlier_checkpoint_can_be_used(calm, data, calm_run):
+    early, last = (calm("eval", calm_run / f"checkpoints/{n}", "--data", data) for n in (500, 800))
+    assert early["brier"] != last["brier"] == calm("eval", calm_run, "--data", data)["brier"]
+    assert "step 7" in calm.refused("eval", calm_run / "checkpoints/7", "--data", data)
+
+
+def test_a_validation_that_cannot_work_fails_before_training(calm, train_calm, tmp_path):
+    watching = "valid_every=5", "valid_prompt=" + " one" * 9000
+    assert "context" in calm.refused(*train_calm, "--out", tmp_path, "--steps", 6, *watching)
+    assert not losses(tmp_path)
+
+
+def test_a_failing_event_file_does_not_stop_training(calm, data, tmp_path):
+    command = "train", *SMALL_AUTOENCODER, "--data", data, "--out", tmp_path, "--log-every", 1
+    with mock.patch("calm_jax.train.events.EventsWriter.flush", side_effect=OSError("full")):
+        status, _, error = calm.run(*command, "--steps", 20)
+    assert (status, error.count("TensorBoard"), len(losses(tmp_path))) == (0, 1, 20)
+
+
+def test_checkpoints_that_a_lookup_missed_are_not_trained_over(calm, data, tmp_path):
+    command = "train", *SMALL_AUTOENCODER, "--data", data, "--out", tmp_path, "--steps", 20
+    calm(*command)
+    before = losses(tmp_path)
+    with mock.patch("calm_jax.train.run_folder.latest_step", return_value=None):
+        status, _, error = calm.run(*command, "--checkpoint-every", 1)
+    assert status == 1 and "has step 20" in error
+    assert ([f.name for f in (tmp_path / "checkpoints").iterdir()], losses(tmp_path)) == (
+        ["20"],
+        before,
+    )

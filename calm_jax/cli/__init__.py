@@ -9,7 +9,7 @@ import typer
 from calm_jax.cli import bench, doctor, evaluate, generate, plan, prepare, quickstart, train
 from calm_jax.cli.output import printable
 from calm_jax.cli.runtime import reuse_freed_memory, set_library_defaults, shorten_library_logs
-from calm_jax.errors import InputError, Interrupted, TrainingError
+from calm_jax.errors import Diverged, InputError, Interrupted, TrainingError
 
 app = typer.Typer(
     help="Train, evaluate and sample Continuous Autoregressive Language Models.",
@@ -48,6 +48,8 @@ def main() -> None:
         app(prog_name="calm")
     except (InputError, PermissionError, NotADirectoryError) as error:
         _fail(error, 2)
+    except Diverged as error:
+        _fail(error, 3)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(143)  # as for SIGTERM, which tells a scheduler to start the job again

@@ -45,16 +45,11 @@ def command(
     from calm_jax.core.mesh import make_mesh
     from calm_jax.decode import generate
     from calm_jax.io.load import load
-    from calm_jax.models import Autoencoder
     from calm_jax.progress import stderr
 
     terminal = None if as_json else _Terminal(prompt)
     with jax.set_mesh(make_mesh(mesh)):
         loaded = load(model, dtype=dtype and dtype.value)
-        if isinstance(loaded.model, Autoencoder):
-            raise InputError(
-                f"{model} is an autoencoder, which continues nothing. Give a CALM model."
-            )
         result = generate(
             loaded.model,
             loaded.tokenizer,

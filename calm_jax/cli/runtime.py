@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 
+_CACHE = "JAX_COMPILATION_CACHE_DIR"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
 
@@ -25,10 +26,14 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def _default_cache() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "calm-jax", "xla")
+
+
 def set_library_defaults() -> None:
     """Call before importing JAX. The user's own settings win."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "calm-jax", "xla"))
+    os.environ.setdefault(_CACHE, _default_cache())
     # Hosts and workers watch each other's files, so a bucket's listing must be fresh.
     os.environ.setdefault("FSSPEC_GCS", '{"use_listings_cache": false}')
 
@@ -43,8 +48,12 @@ def compile_without_a_tpu() -> None:
     )
 
 
-def reserve_stdout() -> None:
-    """Sends what native libraries print, such as Gloo's greetings, to stderr and not into JSON."""
+def prepare_for_several_hosts() -> None:
+    """Call before importing JAX."""
+    # Only the leader fills the cache, so one that hosts do not share would put them out of step.
+    if os.environ.get(_CACHE) == _default_cache():
+        del os.environ[_CACHE]
+    # What native libraries print, such as Gloo's greetings, goes to stderr and not into JSON.
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

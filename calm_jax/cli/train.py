@@ -7,7 +7,7 @@ from typer import Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
-from calm_jax.cli.runtime import reserve_stdout
+from calm_jax.cli.runtime import prepare_for_several_hosts
 from calm_jax.errors import InputError
 
 
@@ -77,6 +77,8 @@ def command(
         raise InputError(
             "--wandb needs the wandb package. Install calm-jax with its `wandb` extra."
         )
+    if distributed or coordinator:
+        prepare_for_several_hosts()
     from calm_jax.core import hosts
     from calm_jax.core.mesh import make_mesh
     from calm_jax.paths import as_path
@@ -95,8 +97,6 @@ def command(
     }
     changes = [*(overrides or ()), *(f"{k}={v}" for k, v in flags.items() if v is not None)]
     load_config(config, changes)  # a mistake should not wait for other hosts or for the data
-    if distributed or coordinator:
-        reserve_stdout()
     hosts.connect(
         detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
     )

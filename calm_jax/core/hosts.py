@@ -19,12 +19,14 @@ def connect(
     if coordinator is not None and processes is not None and process_id is not None:
         if process_id >= processes or not coordinator.rpartition(":")[2].isdecimal():
             raise InputError("--coordinator is HOST:PORT, and --process-id is below --processes.")
+        is_local = coordinator.startswith(("127.", "localhost:", "[::1]"))
         jax.distributed.initialize(
             coordinator,
             processes,
             process_id,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
+            # A host's name may mean a loopback address to the host itself, so it is not bound.
+            coordinator_bind_address=coordinator if is_local else None,
         )
     elif any(given):
         raise InputError("--coordinator, --processes and --process-id go together.")
@@ -52,8 +54,8 @@ def on_every_host(function: Callable[[], Any]) -> list[Any]:
         return [function()]
     try:
         outcome = {"result": function()}
-    except (InputError, TrainingError, OSError) as error:
-        outcome = {"error": str(error), "input": isinstance(error, InputError)}
+    except Exception as error:  # the others must hear of it, whatever it is
+        outcome = {"error": str(error) or repr(error), "input": isinstance(error, InputError)}
     message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
     padded = np.pad(message, (0, longest - len(message)), constant_values=ord(" "))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from calm_jax.errors import InputError
+
 
 class Posterior(NamedTuple):
     """A diagonal Gaussian over each block's latent vector."""
@@ -18,4 +20,6 @@ class Posterior(NamedTuple):
 def compute_dtype(dtype: DTypeLike | None = None) -> jnp.dtype:
     """`dtype`, or by default float32 on a CPU and bfloat16 on an accelerator."""
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    return jnp.dtype(default if dtype is None else dtype)
+    if not jnp.issubdtype(chosen := jnp.dtype(default if dtype is None else dtype), jnp.floating):
+        raise InputError(f"A model computes in float32 or bfloat16, not {chosen}.")
+    return chosen

@@ -9,7 +9,8 @@ import numpy as np
 from calm_jax.data.shards import Mixture, Split
 from calm_jax.text.packing import Packing, pack
 
-_READ_AHEAD = grain.ReadOptions(num_threads=8, prefetch_buffer_size=8)  # batches
+_THREADS = 32  # a bucket is slow to answer each read
+_BATCHES_AHEAD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +62,12 @@ def training_batches(
         streams.append(order.map_with_index(windows))
     draws = grain.MapDataset.mix(streams, mixture.shares)
 
-    def batch(step: int) -> np.ndarray:
-        return np.stack([draws[step * batch_size + row] for row in rows or range(batch_size)])
+    rows = rows or range(batch_size)
 
-    batches = grain.MapDataset.range(steps.start, steps.stop).map(batch)
-    return iter(batches.to_iter_dataset(_READ_AHEAD))
+    def window_at(index: int) -> np.ndarray:
+        step, row = divmod(index, len(rows))
+        return draws[step * batch_size + rows[row]]
+
+    ours = grain.MapDataset.range(steps.start * len(rows), steps.stop * len(rows)).map(window_at)
+    ahead = max(_BATCHES_AHEAD * len(rows), _THREADS)
+    return iter(ours.to_iter_dataset(grain.ReadOptions(_THREADS, ahead)).batch(len(rows)))

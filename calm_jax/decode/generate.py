@@ -12,7 +12,7 @@ import numpy as np
 
 from calm_jax.decode import loop
 from calm_jax.errors import InputError
-from calm_jax.models import LanguageModel
+from calm_jax.models import Autoencoder, LanguageModel
 from calm_jax.text.tokenizer import Tokenizer
 
 _CANDIDATES = 64  # draws for a block that the prompt leaves unfinished
@@ -56,6 +56,10 @@ def generate(
         on_text: Called with a prompt's index and its next piece of text, in whole characters, as
             soon as it is drawn. The pieces of one prompt all come before those of the next.
     """
+    if isinstance(model, Autoencoder):
+        raise InputError(
+            "This model is an autoencoder, which continues nothing. Give a CALM model."
+        )
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if not prompts or max_new_tokens < 1 or batch_size < 1:
         raise InputError("Give at least one prompt; max_new_tokens and batch_size start at 1.")

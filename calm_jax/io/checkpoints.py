@@ -9,12 +9,12 @@ import orbax.checkpoint as ocp
 
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.errors import InputError, TrainingError
-from calm_jax.paths import Path, absolute
+from calm_jax.paths import Path, absolute, is_folder, is_remote
 
 
 def latest_step(folder: Path) -> int | None:
     """The last checkpoint that was completed."""
-    return max(ocp.utils.checkpoint_steps(folder), default=None) if folder.is_dir() else None
+    return max(ocp.utils.checkpoint_steps(folder), default=None) if is_folder(folder) else None
 
 
 def restore(folder: Path, step: int, item: str, template: Any) -> Any:
@@ -30,7 +30,7 @@ def restore(folder: Path, step: int, item: str, template: Any) -> Any:
         with ocp.PyTreeCheckpointer() as checkpointer:
             arrays = checkpointer.restore(path, ocp.args.PyTreeRestore(restore_args=targets))
     except Exception as error:  # Orbax wraps a failed read in a bare Exception
-        raise InputError(
+        raise (TrainingError if is_remote(path) else InputError)(  # a bucket may answer next time
             f"Cannot read the checkpoint {path.parent}: {str(error)[:300]}\n"
             "If it is damaged, move it away, and the one before it will be used."
         ) from None
@@ -38,7 +38,9 @@ def restore(folder: Path, step: int, item: str, template: Any) -> Any:
 
 
 @contextlib.contextmanager
-def saver(folder: Path, keep_last: int, keep_every: int | None) -> Iterator[Callable[..., None]]:
+def saver(
+    folder: Path, done: int, keep_last: int, keep_every: int | None
+) -> Iterator[Callable[..., None]]:
     """Yields `save(step, **items)`, which writes in the background. Leaving waits for it.
 
     Old checkpoints go only after a new one is complete, and unfinished ones go at the start.
@@ -64,6 +66,8 @@ def saver(folder: Path, keep_last: int, keep_every: int | None) -> Iterator[Call
     )
     manager = ocp.CheckpointManager(absolute(folder), options=options)
     try:
+        if (found := manager.latest_step() or 0) != done:  # or retention would delete those
+            raise TrainingError(f"{folder} has step {found}, not {done}. Run the command again.")
         yield save
     finally:
         with explained():

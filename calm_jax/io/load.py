@@ -33,7 +33,7 @@ class Loaded:
 
 
 def load(path: PathLike, *, dtype: DTypeLike | None = None) -> Loaded:
-    """Loads a run's last checkpoint, or a checkpoint in the original's format.
+    """Loads a run's last checkpoint, `RUN/checkpoints/STEP`, or one in the original's format.
 
     Neither needs PyTorch, and no code in a checkpoint is run. Under `jax.set_mesh`, the weights
     are placed on that mesh.
@@ -45,19 +45,32 @@ def load(path: PathLike, *, dtype: DTypeLike | None = None) -> Loaded:
     stored = read_stored(folder)
     arrays = {name: np.asarray(array, dtype, "C") for name, array in stored.arrays.items()}
     model = with_arrays(abstract_model(stored.config, stored.autoencoder, dtype), arrays)
-    tokenizer = Tokenizer.open(folder)
+    tokenizer = Tokenizer.open(model_folder(folder))
     model, mesh = model.unstacked(), jax.sharding.get_mesh()
     placed = jax.device_put(model, None if mesh.empty else shardings(mesh, model))
     return Loaded(placed, tokenizer, stored.window)
 
 
-def read_stored(folder: Path) -> Stored:
-    if run.MANIFEST.is_in(folder):
-        return run.read_run(folder)
-    if is_file(folder / original.CONFIG_NAME):
-        return original.read_original(folder)
+def model_folder(path: Path) -> Path:
+    """Where the config and the tokenizer of the model at `path` are."""
+    run_folder = path.parent.parent
+    if (
+        path.parent.name == run.CHECKPOINTS
+        and path.name.isdecimal()
+        and run.MANIFEST.is_in(run_folder)
+    ):
+        return run_folder
     marks = run.MANIFEST.name, original.CONFIG_NAME
-    inside = sorted(str(file.parent) for mark in marks for file in folder.glob(f"*/{mark}"))
-    cause = f"has neither {' nor '.join(marks)}" if folder.exists() else "does not exist"
+    if any(is_file(path / mark) for mark in marks):
+        return path
+    inside = sorted(str(file.parent) for mark in marks for file in path.glob(f"*/{mark}"))
+    cause = f"has neither {' nor '.join(marks)}" if path.exists() else "does not exist"
     remedy = f"Did you mean {' or '.join(inside[:3])}?" if inside else "Give a run's folder."
-    raise InputError(f"The model {folder} {cause}. {remedy}")
+    raise InputError(f"The model {path} {cause}. {remedy}")
+
+
+def read_stored(path: Path) -> Stored:
+    folder = model_folder(path)
+    if run.MANIFEST.is_in(folder):
+        return run.read_run(folder, None if folder == path else int(path.name))
+    return original.read_original(folder)

@@ -1,5 +1,7 @@
 """Reads the model in a run folder."""
 
+import warnings
+
 import jax.numpy as jnp
 
 from calm_jax.config import from_dict
@@ -7,7 +9,7 @@ from calm_jax.core.trees import named_arrays
 from calm_jax.errors import InputError
 from calm_jax.io.stored import Stored, abstract_model
 from calm_jax.models import MODELS, AutoencoderConfig
-from calm_jax.paths import Path
+from calm_jax.paths import Path, is_folder
 from calm_jax.storage import Manifest
 
 MANIFEST = Manifest("calm-run.json", version=1)
@@ -15,13 +17,18 @@ CHECKPOINTS, EVENTS, CONFIG = "checkpoints", "tensorboard", "config.yaml"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 
 
-def read_run(folder: Path) -> Stored:
+def read_run(folder: Path, step: int | None = None) -> Stored:
     from calm_jax.io import checkpoints  # Orbax takes a second to import
 
     manifest = MANIFEST.read(folder)
-    step = checkpoints.latest_step(folder / CHECKPOINTS)
     if step is None:
-        raise InputError(f"The run {folder} has no checkpoint yet. Let `calm train` reach one.")
+        step, steps = checkpoints.latest_step(folder / CHECKPOINTS), manifest["config"]["steps"]
+        if step is None:
+            raise InputError(f"The run {folder} has no checkpoint yet. Let `calm train` reach one.")
+        if step < steps:
+            warnings.warn(f"{folder} is unfinished, at step {step:,} of {steps:,}.", stacklevel=2)
+    elif not is_folder(folder / CHECKPOINTS / str(step)):
+        raise InputError(f"The run {folder} keeps no checkpoint of step {step}.")
     model = manifest["config"]["model"]
     config = from_dict(MODELS[model["kind"]], model)
     frozen = manifest["autoencoder"]

@@ -24,10 +24,12 @@ from calm_jax.text.sources import Source
 PIECE = 2**18  # characters; a longer document is read and tokenized in pieces
 TEXT_FIELDS = ("text", "content", "body", "document")
 
-_COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
+_COMPRESSION = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
+_COMPRESSED = tuple(_COMPRESSION)
 _HEADER_SEARCH = 20  # lines
 # Subword tokenizers join nothing across these places, so cutting there changes no token.
 _SAFE_CUTS = re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL)
+_JSON_LINE = re.compile(r'\s*\{"\w+": ?.*\}\n\{"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _Records = Iterator[tuple[int, Any]]
@@ -52,6 +54,7 @@ class Reader:
 
     def __post_init__(self) -> None:
         try:
+            "".encode(self.encoding)  # unlike a look-up, refuses codecs that are not for text
             self.encoding = codecs.lookup(self.encoding).name
         except LookupError:
             raise InputError(f"--encoding {self.encoding} is unknown; try cp1252.") from None
@@ -102,14 +105,24 @@ class Reader:
             elif suffix in (".csv", ".tsv"):
                 yield from self._texts(path, "line", self._csv(path, file, suffix))
             else:
-                yield map(_without_nul, iter(lambda: file.read(PIECE), ""))
+                first = file.read(PIECE)
+                if suffix != ".txt" and _JSON_LINE.match(first):
+                    raise InputError(
+                        f"{path} looks like JSON Lines. End its name in .jsonl, or in .txt to "
+                        "read it as plain text."
+                    )
+                yield map(
+                    _without_nul, itertools.chain([first], iter(lambda: file.read(PIECE), ""))
+                )
 
     def _texts(self, path: Source, unit: str, records: _Records) -> Iterator[list[str]]:
         field = None
         for number, record in records:
             where = f"{path}, {unit} {number}"
             if isinstance(record, dict):
-                field = field or self._require_field(where, list(record))
+                field = field or self._find_field(list(record))
+                if not field and not (self.skip_broken and self.text_field):
+                    self._require_field(where, list(record))
                 record = record.get(field, Broken(f"the record has no field {field!r}"))
             if isinstance(record, bytes):  # as tensorflow-datasets and some Parquet files hold text
                 record = record.decode(self.encoding)
@@ -168,14 +181,26 @@ class Reader:
                 yield number, row[column]
 
     def _csv_header(self, top: list[str], delimiters: str) -> tuple[int, str, list[str]]:
-        """The first line that names the text column, else the first line, with its delimiter."""
+        """The first header that names the text column, else the first line, with its delimiter."""
         readings = [
             (number, delimiter, next(csv.reader([line], delimiter=delimiter)))
             for number, line in enumerate(top, 1)
             for delimiter in delimiters
             if line.strip()
         ]
-        named = [reading for reading in readings if self._find_field(reading[2])]
+
+        def follows_a_title(number: int, delimiter: str, cells: list[str]) -> bool:
+            """A line as wide as this one would make it a row that happens to say "text"."""
+            above = [sum(map(bool, c)) for n, d, c in readings if n < number and d == delimiter]
+            return max(above, default=0) < len(cells) or not top[number - 2].strip(
+                delimiter + " \n"
+            )
+
+        named = [
+            reading
+            for reading in readings
+            if self._find_field(reading[2]) and (self.text_field or follows_a_title(*reading))
+        ]
         return min(named or readings, key=lambda reading: (reading[0], -len(reading[2])))
 
     def _parquet(self, path: Path) -> _Records:
@@ -194,8 +219,7 @@ class Reader:
 
 @contextlib.contextmanager
 def _decompressed(path: Path) -> Iterator[Any]:
-    suffix = path.suffix.lower()
-    compression: Any = suffix[1:] if suffix in _COMPRESSED else None
+    compression: Any = _COMPRESSION.get(path.suffix.lower())
     with path.open("rb") as raw, xopen(raw, "rb", format=compression, threads=0) as file:
         yield file
 

@@ -8,6 +8,8 @@ from calm_jax.paths import Path, PathLike, absolute, as_path, files_under, is_fi
 from calm_jax.text import tfds
 from calm_jax.text.tokenizer import CONFIG_NAME, FILE_NAME
 
+_NOT_TEXT = FILE_NAME, CONFIG_NAME, "dataset_info.json"
+
 Source: TypeAlias = Path | tfds.Records
 
 
@@ -34,7 +36,10 @@ def size_and_version(source: Source) -> tuple[int, str]:
 
 def _find_files(name: str) -> list[Path]:
     path = as_path(name)
-    matches = [path] if path.exists() else matching(path)
+    if is_file(path / "calm-data.json"):
+        raise InputError(f"{name} is already prepared. Give it to --data; several can be mixed.")
+    globbed = not path.exists()
+    matches = [m for m in matching(path) if m.name not in _NOT_TEXT] if globbed else [path]
     if not (files := [file for match in matches for file in _corpus_files(match)]):
         cause = "holds no regular file" if matches else "does not exist"
         raise InputError(f"{name} {cause}. Give files, folders or globs of text.")
@@ -48,6 +53,6 @@ def _corpus_files(path: Path) -> list[Path]:
     return [
         file
         for file in files_under(path)
-        if file.name not in (FILE_NAME, CONFIG_NAME)
+        if file.name not in _NOT_TEXT
         and not any(part.startswith((".", "__pycache__")) for part in file.parts[len(path.parts) :])
     ]

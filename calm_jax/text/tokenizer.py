@@ -116,6 +116,10 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt: `prefix`, then the text's own."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"The prompt {text[:40]!a} is not valid UTF-8.") from None
         return self.prefix + self.encode_pieces([text])[0]
 
     def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:

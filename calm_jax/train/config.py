@@ -44,6 +44,10 @@ class TrainConfig(Config):
     seed: Natural = 0
     dtype: Literal["float32", "bfloat16"] | None = None  # by platform
 
+    def is_due(self, step: int, every: int | None) -> bool:
+        """Whatever happens every so many steps also happens at the last."""
+        return every is not None and (step % every == 0 or step == self.steps)
+
 
 # A run may change these when it resumes. None changes a step's result beyond rounding.
 FREE_KEYS = {
@@ -113,7 +117,7 @@ def _full_key(key: str, raw: dict[str, Any]) -> str:
     kind = {"kind": model["kind"]} if isinstance(model, dict) and "kind" in model else {}
     known = flatten(from_dict(TrainConfig, {"model": kind}).to_dict())
     matches = [name for name in known if name.endswith(f".{key}")]
-    if key in known or (not matches and "." in key):
+    if key in known or (not matches and "." in key) or key in ("model", "data", "optimizer"):
         return key
     if not matches:
         raise unknown_key(key, known)

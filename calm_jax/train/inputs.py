@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calm_jax.core.hosts import on_leader
+from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.core.trees import with_arrays
 from calm_jax.core.types import compute_dtype
 from calm_jax.data.prepare import prepare
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
-from calm_jax.io.load import read_stored
+from calm_jax.io.load import model_folder, read_stored
 from calm_jax.io.stored import abstract_model
 from calm_jax.models import Autoencoder, AutoencoderConfig
 from calm_jax.paths import Path, as_path
@@ -26,7 +26,8 @@ def open_data(
 ) -> Mixture:
     """A `tfds:` name is prepared inside the run, once, with the tokenizer of what goes with it."""
     tokenized = [as_path(name) for name in names if not name.startswith(tfds.PREFIX)]
-    tokenized += [autoencoder] if autoencoder else []
+    if autoencoder:
+        tokenized.append(as_path(on_every_host(lambda: str(model_folder(autoencoder)))[0]))
 
     def prepare_datasets() -> list[str]:
         folders = list(names)
@@ -40,7 +41,9 @@ def open_data(
                 folders[number] = str(folder)
         return folders
 
-    return Mixture.open(on_leader(prepare_datasets), weights)
+    folders, opened = on_leader(prepare_datasets), []
+    on_every_host(lambda: opened.append(Mixture.open(folders, weights)))  # one may lack a folder
+    return opened[0]
 
 
 def make_task(
@@ -67,7 +70,7 @@ def make_task(
         stored = read_stored(path)
         if not isinstance(stored.config, AutoencoderConfig):
             raise InputError(f"--autoencoder {path} is a {stored.config.kind} model.")
-        Tokenizer.open(path).require_same(tokenizer, str(path), folder)
+        Tokenizer.open(home := model_folder(path)).require_same(tokenizer, str(home), folder)
         arrays = {name: np.asarray(array, np.float32) for name, array in stored.arrays.items()}
         frozen = with_arrays(abstract_model(stored.config, None, dtype), arrays)
     window = config.data.window

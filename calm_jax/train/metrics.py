@@ -6,12 +6,11 @@ import math
 import time
 from typing import Any
 
-from tensorboardX import SummaryWriter
-
 from calm_jax.errors import InputError
 from calm_jax.io.run import EVENTS, MANIFEST, METRICS, VALIDATION
 from calm_jax.paths import Path, is_file
 from calm_jax.storage import write_atomically
+from calm_jax.train.events import Events
 
 _FLUSH_EVERY = 2.0  # seconds, at the least
 
@@ -34,12 +33,16 @@ class MetricsLog(contextlib.ExitStack):
         super().__init__()
         self._run, self._next_flush = run, 0.0
         self._lines = {
-            name: [json.dumps(row) + "\n" for row in read_metrics(run, name) if row["step"] <= step]
+            name: [
+                json.dumps(row) + "\n"
+                for row in read_metrics(run, name)
+                if step and row["step"] <= step
+            ]
             for name in (METRICS, VALIDATION)
         }
         self._wandb = wandb_project and self.enter_context(_start_wandb(run, wandb_project))
         self._events = self.enter_context(
-            SummaryWriter(str(run / EVENTS), purge_step=step + 1, flush_secs=10)
+            contextlib.closing(Events(run / EVENTS, step + bool(step)))
         )
         self.callback(self.flush)
 
@@ -52,10 +55,7 @@ class MetricsLog(contextlib.ExitStack):
         prefix = "valid/" if name == VALIDATION else ""
         tagged = {prefix + key: value for key, value in values.items() if value is not None}
         for tag, value in tagged.items():
-            if isinstance(value, str):  # indented, so that TensorBoard reads no Markdown in it
-                self._events.add_text(tag, "".join(f"    {x}\n" for x in value.splitlines()), step)
-            else:
-                self._events.add_scalar(tag, value, step)
+            self._events.add(tag, value, step)
         if self._wandb:
             self._wandb.log({"step": step, **tagged})
         if time.monotonic() > self._next_flush:
@@ -66,6 +66,7 @@ class MetricsLog(contextlib.ExitStack):
         for name, lines in self._lines.items():
             if lines or is_file(self._run / name):
                 write_atomically(self._run / name, "".join(lines))
+        self._events.flush()
         # However long the files grow, this takes under 1% of the time.
         self._next_flush = start + max(_FLUSH_EVERY, 200 * (time.monotonic() - start))
 

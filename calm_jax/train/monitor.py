@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from calm_jax.core.chips import peak_flops
-from calm_jax.core.hosts import is_leader
+from calm_jax.core.hosts import is_leader, on_leader
 from calm_jax.data.shards import Mixture
 from calm_jax.eval.windows import Protocol
 from calm_jax.io.run import EVENTS, VALIDATION
@@ -40,9 +40,12 @@ class Monitor(contextlib.ExitStack):
     def __init__(self, job: Job, done: int) -> None:
         super().__init__()
         self._job = job
-        self._log = (
-            self.enter_context(MetricsLog(job.out, done, job.wandb)) if is_leader() else None
-        )
+        self._log: MetricsLog | None = None
+
+        def open_log() -> None:
+            self._log = self.enter_context(MetricsLog(job.out, done, job.wandb))
+
+        on_leader(open_log)
         title = f"Training {job.config.model.kind}"
         self._advance = self.enter_context(progress(title, job.config.steps, done))
         self._profiler, self._profiling = self.enter_context(contextlib.ExitStack()), False
@@ -57,11 +60,12 @@ class Monitor(contextlib.ExitStack):
             if wanted:
                 self._profiler.enter_context(jax.profiler.trace(str(self._job.out / EVENTS)))
 
-    def after(self, step: int, model: Any, metrics: dict[str, jax.Array]) -> None:
-        config = self._job.config
-        if step % config.log_every == 0 or step == config.steps:
+    def record(self, step: int, metrics: dict[str, jax.Array]) -> None:
+        if self._job.config.is_due(step, self._job.config.log_every):
             self._record(step, {name: value.item() for name, value in metrics.items()})
-        if config.valid_every and (step % config.valid_every == 0 or step == config.steps):
+
+    def validate(self, step: int, model: Any) -> None:
+        if self._job.config.is_due(step, self._job.config.valid_every):
             jax.block_until_ready(model)
             start = time.perf_counter()
             self._validate(step, model)

@@ -96,7 +96,9 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     ]
     identities = {
         "--data or --mix": lambda run: [(part["sha256"], part["share"]) for part in run["data"]],
-        "--autoencoder": lambda run: run["autoencoder"] and run["autoencoder"]["sha256"],
+        "--autoencoder (which may be RUN/checkpoints/STEP)": lambda run: (
+            run["autoencoder"] and run["autoencoder"]["sha256"]
+        ),
     }
     return changes + [
         f"its {option} was different"

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from calm_jax.core.hosts import on_leader
 from calm_jax.data.batches import training_batches
 from calm_jax.data.shards import Mixture
-from calm_jax.errors import Interrupted, TrainingError
+from calm_jax.errors import Diverged, Interrupted
 from calm_jax.io import checkpoints
 from calm_jax.io.run import CHECKPOINTS
 from calm_jax.locks import exclusive
@@ -87,34 +87,43 @@ def _batches(job: Job, done: int) -> Iterator[jax.Array]:
 
 
 def _run_steps(job: Job, state: TrainState, done: int) -> None:
-    config = job.config
+    config, folder = job.config, job.out / CHECKPOINTS
     update = program.compile_step(job.task, config, state, job.mesh)
     allowed = max(config.max_skipped_steps, int(state.optimizer["skipped"]))
 
     def check(step: int, metrics: dict[str, jax.Array]) -> None:
         if int(metrics["skipped_steps"]) > allowed:
-            raise TrainingError(
+            raise Diverged(
                 f"The loss or its gradient is not finite at step {step}. No checkpoint was "
-                "replaced. Lower optimizer.lr, or raise max_skipped_steps to skip such steps."
+                "replaced. Raise max_skipped_steps to skip such steps, or start a new run with a "
+                "lower optimizer.lr."
             )
 
     with (
         stop_requests() as should_stop,
-        checkpoints.saver(job.out / CHECKPOINTS, config.keep_last, config.keep_every) as save,
+        checkpoints.saver(folder, done, config.keep_last, config.keep_every) as save,
         Monitor(job, done) as monitor,
     ):
+        if not done:  # so that a validation that cannot work fails now, and not hours from now
+            monitor.validate(0, state.model)
         metrics = None
         for step, tokens in enumerate(_batches(job, done), done + 1):
             monitor.before(step, state)
             previous, (state, metrics) = metrics, update(state, tokens, np.int32(step - 1))
             if previous:  # staying one step ahead keeps the devices busy and a stop prompt
                 check(step - 1, previous)
-            monitor.after(step, state.model, metrics)
+            monitor.record(step, metrics)
             stopping = should_stop(step) and step < config.steps
-            if stopping or step % config.checkpoint_every == 0 or step == config.steps:
-                check(step, metrics)
-                monitor.flush()  # first, so that no checkpoint is ahead of the metrics
-                save(step, **state._asdict())
+            saving = any(
+                config.is_due(step, n) for n in (config.checkpoint_every, config.keep_every)
+            )
+            try:
+                monitor.validate(step, state.model)  # first, so that no checkpoint is ahead of it
+            finally:
+                if stopping or saving:
+                    check(step, metrics)
+                    monitor.flush()
+                    save(step, **state._asdict())
             if stopping:
                 raise Interrupted(f"Saved step {step:,}. Run the same command again to go on.")
 
