@@ -82,7 +82,7 @@ def data(calm, workshop):
 def autoencoder_run(calm, data, workshop):
     out = workshop / "autoencoder"
     calm(
-        "train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 800, "decay_until=800"
+        "train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 400, "decay_until=400"
     )
     return out
 

@@ -97,7 +97,7 @@ def test_nothing_follows_eos(tokenizer):
 
 
 def test_streaming_prints_whole_characters_in_order():
-    tokenizer = Tokenizer.train([""], 259)
+    tokenizer = Tokenizer.train([""], 260)
     text = "a" + "".join(chr(0x4E00 + 65 * i) for i in range(12))
     script = tuple(tokenizer.encode(text + "zzzz"))
 

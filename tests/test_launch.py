@@ -175,6 +175,6 @@ def test_the_xpk_manifest_is_valid(shell, tmp_path):
 
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "a"}, **slices["template"]}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(without_nulls(job)))
-    assert "Validated" in shell(tools / "kubernetes-validate", "--strict", "job.yaml")
+    assert "passed" in shell(tools / "kubernetes-validate", "--strict", "job.yaml")
     shell(*job["spec"]["template"]["spec"]["containers"][0]["command"], calm=RECORD)
     assert calls(tmp_path) == [["train", "calm-m", "--out", f"gs://bucket/{ODD}", "--distributed"]]

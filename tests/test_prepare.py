@@ -98,7 +98,7 @@ def stored(folder):
 def expected(tokenizer_folder, texts=TEXTS):
     direct = tokenizers.Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
     direct.encode_special_tokens = True
-    return [token for text in texts for token in [*direct.encode(text).ids, 1]]
+    return [token for text in texts for token in [*direct.encode(text).ids, 2]]
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -106,7 +106,7 @@ def test_every_form_gives_the_same_tokens(calm, command, tmp_path, tokenizer_fol
     result = calm(*command(name, FORMS[name]))
     assert stored(tmp_path) == expected(tokenizer_folder)
     assert (result["documents"], result["tokens"]) == (4, len(stored(tmp_path)))
-    assert stored(tmp_path).count(1) == 4  # the text "<eos>" ends nothing
+    assert stored(tmp_path).count(2) == 4  # the text "<eos>" ends nothing
 
 
 @pytest.mark.parametrize("name", ["texts", "texts/*.txt"])

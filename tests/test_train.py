@@ -45,7 +45,7 @@ def test_calm_continues_any_prompt_and_stops(calm, calm_run):
     outputs = calm("generate", calm_run, *arguments, "--max-new-tokens", 200)["outputs"]
     for offset in range(4):
         assert sum(o["text"].startswith(" three four") for o in outputs[offset::4]) >= 3
-    assert sum(output["tokens"][-1] == 1 for output in outputs) >= 15
+    assert sum(output["tokens"][-1] == 2 for output in outputs) >= 15
 
 
 def test_streamed_text_is_the_json_text(calm, calm_run):

@@ -70,7 +70,7 @@ class EnergyHead(nnx.Module):
     """A `Head` trained by the energy score.
 
     >>> head = EnergyHead(EnergyHeadConfig(blocks=1), width=16, latent_size=4, rngs=nnx.Rngs(0))
-    >>> head.sample(jnp.ones((5, 16)), jax.random.key(0), n=3).shape
+    >>> head.sample(jax.numpy.ones((5, 16)), jax.random.key(0), n=3).shape
     (3, 5, 4)
     """
 

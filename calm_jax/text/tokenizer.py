@@ -68,7 +68,9 @@ class Tokenizer:
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
         """A byte-level BPE, which encodes any text without loss."""
-        alphabet, specials = pre_tokenizers.ByteLevel.alphabet(), ["<bos>", "<eos>", "[PAD]"]
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        # The autoencoder's dropout turns tokens into id 0, so a real token there is hard to decode.
+        specials = ["<mask>", "<bos>", "<eos>", "[PAD]"]
         if vocab_size < len(alphabet) + len(specials):
             raise InputError(
                 f"--vocab-size must be at least {len(alphabet) + len(specials)}, for every byte "
@@ -78,7 +80,7 @@ class Tokenizer:
         inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         inner.decoder = decoders.ByteLevel()
         inner.post_processor = processors.TemplateProcessing(
-            single="<bos> $A", special_tokens=[("<bos>", 0)]
+            single="<bos> $A", special_tokens=[("<bos>", 1)]
         )
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size,

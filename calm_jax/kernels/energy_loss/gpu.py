@@ -44,6 +44,8 @@ def _sums(
         difference = point - target
         squared = jnp.sum(difference * difference, axis=1)
         slopes = slope(squared, alpha)
+        if wanted == 1:  # JAX 0.10 finds no layout for a broadcast that nothing uses
+            return (sums[0] + slopes * squared,)
         gradient = lax.broadcast_in_dim(slopes, point.shape, [0]) * difference
         terms = slopes * squared, gradient, -gradient * target
         return jax.tree.map(jnp.add, sums, terms[:wanted])
