@@ -9,29 +9,61 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from calm_jax.core.types import Posterior
-    from calm_jax.decode import Generation, Output, generate
+    from calm_jax.decode import Generation, Output, Sample, generate, sample_batch, sample_exact
     from calm_jax.errors import InputError
     from calm_jax.eval.brier import brier, brier_lm
-    from calm_jax.heads import EnergyHead, EnergyHeadConfig
+    from calm_jax.heads import (
+        DiffusionHead,
+        DiffusionHeadConfig,
+        EnergyHead,
+        EnergyHeadConfig,
+        FlowHead,
+        FlowHeadConfig,
+        HeadConfig,
+    )
     from calm_jax.io.load import Loaded, load
     from calm_jax.kernels.energy_loss import energy_loss
-    from calm_jax.layers.backbone import Backbone, BackboneConfig
-    from calm_jax.models import Autoencoder, AutoencoderConfig, Calm, CalmConfig
+    from calm_jax.layers.backbone import Backbone
+    from calm_jax.layers.config import BackboneConfig, RopeScaling
+    from calm_jax.models import (
+        Autoencoder,
+        AutoencoderConfig,
+        Calm,
+        CalmConfig,
+        Transformer,
+        TransformerConfig,
+    )
     from calm_jax.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
 _MODULES = {
-    "core.types": ["Posterior"],
-    "decode": ["Generation", "Output", "generate"],
     "errors": ["InputError"],
-    "eval.brier": ["brier", "brier_lm"],
-    "heads": ["EnergyHead", "EnergyHeadConfig"],
-    "io.load": ["Loaded", "load"],
-    "kernels.energy_loss": ["energy_loss"],
-    "layers.backbone": ["Backbone", "BackboneConfig"],
-    "models": ["Autoencoder", "AutoencoderConfig", "Calm", "CalmConfig"],
     "text.tokenizer": ["Tokenizer"],
+    "core.types": ["Posterior"],
+    "kernels.energy_loss": ["energy_loss"],
+    "layers.config": ["BackboneConfig", "RopeScaling"],
+    "layers.backbone": ["Backbone"],
+    "heads": [
+        "HeadConfig",
+        "EnergyHead",
+        "EnergyHeadConfig",
+        "FlowHead",
+        "FlowHeadConfig",
+        "DiffusionHead",
+        "DiffusionHeadConfig",
+    ],
+    "models": [
+        "Autoencoder",
+        "AutoencoderConfig",
+        "Calm",
+        "CalmConfig",
+        "Transformer",
+        "TransformerConfig",
+    ],
+    "decode": ["Generation", "Output", "Sample", "generate", "sample_batch", "sample_exact"],
+    "eval.brier": ["brier", "brier_lm"],
+    "io.load": ["Loaded", "load"],
 }
 
 __all__ = [
@@ -41,19 +73,30 @@ __all__ = [
     "BackboneConfig",
     "Calm",
     "CalmConfig",
+    "DiffusionHead",
+    "DiffusionHeadConfig",
     "EnergyHead",
     "EnergyHeadConfig",
+    "FlowHead",
+    "FlowHeadConfig",
     "Generation",
+    "HeadConfig",
     "InputError",
     "Loaded",
     "Output",
     "Posterior",
+    "RopeScaling",
+    "Sample",
     "Tokenizer",
+    "Transformer",
+    "TransformerConfig",
     "brier",
     "brier_lm",
     "energy_loss",
     "generate",
     "load",
+    "sample_batch",
+    "sample_exact",
 ]
 
 

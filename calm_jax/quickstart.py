@@ -22,6 +22,7 @@ from calm_jax.paths import Path, PathLike, as_path
 from calm_jax.progress import stderr
 from calm_jax.storage import require_empty, write_atomically
 from calm_jax.train.config import load_config
+from calm_jax.train.inputs import model_defaults, read_model
 from calm_jax.train.plot import plot_curves
 from calm_jax.train.trainer import train
 
@@ -68,8 +69,8 @@ def quickstart(
     def run(preset: str, steps: int, folder: Path, frozen: Path | None) -> None:
         settings = {"steps": steps, "decay_until": steps, "seed": seed, "batch_size": batch_size}
         changes = [f"{key}={value}" for key, value in settings.items()] + [f"dtype={dtype or ''}"]
-        config = load_config(preset, changes, vocab_size=corpus.tokenizer.vocab_size)
-        train(config, corpus, folder, mesh, autoencoder=frozen)
+        config = load_config(preset, changes, defaults=model_defaults(corpus, None))
+        train(config, corpus, folder, mesh, autoencoder=frozen and read_model(frozen, corpus))
 
     with exclusive(out):
         stderr.print("1/4  Preparing this Python's standard library", style="bold")

@@ -13,7 +13,7 @@ import pytest
 # Nothing may look for a cloud, even where libtpu is installed.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("HF_HUB_OFFLINE", "0" if os.environ.get("CALM_TEST_HUB") else "1")
 
 import jax
 from helpers import SMALL_AUTOENCODER, SMALL_CALM, write_jsonl

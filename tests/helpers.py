@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -33,6 +34,15 @@ def reference(name):
     return local if local.exists() else shared(f"reference/{name}")
 
 
+def hugging_face_folder(name, parent, **changes):
+    """One of the small checkpoints from `transformers`, with a tokenizer."""
+    folder = shutil.copytree(reference(name), parent / name)
+    shutil.copy(reference("energy-k2-gqa") / "calm" / "tokenizer.json", folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
 def write_jsonl(path, texts, field="text"):
     path.write_text("".join(json.dumps({field: text}) + "\n" for text in texts))
     return path
@@ -53,12 +63,15 @@ def python(*arguments, devices=1, **options):
     return done.stdout
 
 
-def random_calm(block_size=4, vocab_size=99, heads=4, kv_heads=2, packing="paper", scale=0.3):
+def random_calm(
+    block_size=4, vocab_size=99, heads=4, kv_heads=2, packing="paper", scale=0.3, **options
+):
     """Weights large enough that the samples depend strongly on the prefix and on the noise."""
     sizes = {"vocab_size": vocab_size, "block_size": block_size, "latent_size": 8}
     autoencoder = calm_jax.AutoencoderConfig(**sizes, width=16, feed_forward=24)
     config = calm_jax.CalmConfig(
         **sizes,
+        **options,
         packing=packing,
         backbone=calm_jax.BackboneConfig(
             layers=2, width=24, feed_forward=32, heads=heads, kv_heads=kv_heads, max_positions=64

@@ -9,6 +9,8 @@ import pytest
 from helpers import random_calm, reference
 
 from calm_jax import InputError, Tokenizer, brier, brier_lm
+from calm_jax.decode.sampler import Sampler
+from calm_jax.eval.curve import evaluate_curve
 from calm_jax.eval.language_model import continuations, evaluate_language_model
 from calm_jax.eval.reconstruction import evaluate_autoencoder
 from calm_jax.eval.windows import Protocol, mean_and_stderr
@@ -96,10 +98,44 @@ def test_continuations_follow_their_own_tokens():
     """For K = 2, the second block must be what the model draws after the first one."""
     model, key = random_calm(block_size=2), jax.random.key(0)
     tokens = np.random.default_rng(0).integers(99, size=(1, 10))
-    drawn = continuations(model, tokens, key[None], 1)[0, 0]
-    states = [model(np.r_[tokens[0, : 2 * i + 2], drawn[i, :2]][None])[0, -1] for i in range(5)]
-    expected = model.draw(jnp.stack(states), jax.random.fold_in(key, 1), 1)[0]
+    drawn = jax.jit(lambda: continuations(model, tokens, key[None], 1, Sampler()))()[0][0, 0]
+    rows = [np.r_[tokens[0, : 2 * i + 2], drawn[i, :2], [0] * (8 - 2 * i)] for i in range(5)]
+    states = jax.jit(model)(np.array(rows))[np.arange(5), np.arange(5) + 1]
+    keys = jax.random.split(jax.random.fold_in(key, 1), 5)
+    expected = jax.jit(jax.vmap(lambda state, key: model.draw(state, key, 1)[0]))(states, keys)
     np.testing.assert_array_equal(drawn[:, 2:], expected)
+
+
+@pytest.mark.parametrize("packing", ["paper", "documents"])
+def test_every_offset_scores_every_token_once(tokenizer, packing):
+    tokens, protocol = np.arange(1000, dtype=np.int32) % 90, Protocol(window=48, every_offset=True)
+    result = evaluate_language_model(Counter(4, packing=packing), tokenizer, tokens, protocol)
+    assert result["positions"] == 999
+    for part in result["offsets"]:
+        assert abs(part["brier"][0] - 92) < 4 * part["brier_stderr"][0] < 3
+
+
+def test_the_curve_follows_the_tempered_law(tokenizer):
+    samplers = [Sampler(temperature=t, candidates=n) for t in (1, 0.5) for n in (1, 100)]
+    tokens, protocol = np.arange(2000, dtype=np.int32) % 90, Protocol(window=400, samples=4)
+    warm, single, cool = evaluate_curve(Counter(4), tokenizer, tokens, protocol, samplers)
+    for point, p in (warm, 0.8), (single, 0.8), (cool, 0.64 / 0.68):
+        error = 4 * (p * (1 - p) / 2000) ** 0.5
+        assert point["mean_accuracy"] == pytest.approx(p, abs=error)
+        assert point["mean_collision"] == pytest.approx(p**2 + (1 - p) ** 2, abs=2 * error)
+    assert [point["fallback_rate"] for point in (warm, single, cool)] == [0, 1, 0]
+
+
+def test_an_autoencoders_diagnostics(tokenizer):
+    model = random_calm().autoencoder
+    moments = model.encoder.to_latent  # the first three dimensions become the prior, the rest σ = 2
+    kept = (np.arange(16) >= 3) & (np.arange(16) < 8)
+    moments.weight.value[...] *= kept
+    moments.bias[...] = np.log(2) * (jnp.arange(16) >= 11)
+    tokens = np.arange(90, dtype=np.int32)
+    result = evaluate_autoencoder(model, tokenizer, tokens, Protocol(window=32), [0])
+    assert (result["collapsed_dimensions"], result["std"]) == (3, pytest.approx(13 / 8))
+    assert result["accuracy_under_noise"] == {"0": result["reconstruction_accuracy"]}
 
 
 @pytest.mark.parametrize(("length", "batch_size"), [(1, 8), (203, 1), (203, 4)])

@@ -75,10 +75,55 @@ def test_every_prompt_length_continues_where_it_ends(tokenizer, packing):
         assert output.text == " " + words(*output.tokens)
 
 
-def test_an_unfinished_block_takes_the_candidate_that_agrees(tokenizer):
-    model = Reciter(tuple(range(20)), (0, 1, 2, 3, *range(50, 66)), packing="paper")
-    outputs = generate(model, tokenizer, [words(0, 1, 2, 3, 50)] * 8, max_new_tokens=3).outputs
-    assert all(output.tokens == [51, 52, 53] for output in outputs)
+def test_temperature_inside_the_loop(tokenizer):
+    model = Reciter(tuple(range(20)), tuple(range(50, 70)))
+
+    def run(**options):
+        settings = {"max_new_tokens": 1, "batch_size": 600, **options}
+        outputs = generate(model, tokenizer, ["w0"] * 600, **settings).outputs
+        return sum(output.tokens == [51] for output in outputs), outputs[0]
+
+    rare, _ = run(temperature=0.7, exact=True, candidates=100)
+    assert stats.binomtest(rare, 600, 1 / (1 + 3 ** (1 / 0.7))).pvalue > 1e-3
+    rare, output = run(temperature=0, candidates=99)
+    assert (rare, output.draws, output.fallbacks) == (0, 99, 0)
+    with pytest.raises(InputError, match="not flatten"):
+        run(temperature=1.2)
+    with pytest.raises(InputError, match="need logits"):
+        run(top_p=0.9)
+
+
+def test_the_exact_sampler_stops_at_its_budget_and_says_so(calm):
+    model, options = reference("energy-k2-gqa") / "calm", ("--exact", "--candidates", 40)
+    status, out, err = calm.run(
+        "generate", model, "--prompt", "", "--temperature", "1/30", "--max-new-tokens", 4, *options
+    )
+    assert status == 0 and out.strip()
+    assert (
+        "80 draws for 2 blocks" in err and "2 of 2 blocks the exact sampler used up its 40" in err
+    )
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [(["17 w1"], " w16 w", 3), (["w3", "w21", "w20 w21 w22"], " w16 w17 w18 w19 w20 ", 6)],
+)
+def test_a_stop_string_ends_the_text_and_is_never_streamed(tokenizer, stop, text, count):
+    pieces = []
+    options = {"stop": stop, "max_new_tokens": 40, "on_text": lambda *piece: pieces.append(piece)}
+    first, second = generate(
+        Reciter(tuple(range(90))), tokenizer, ["w15", "w39"], **options
+    ).outputs
+    assert (first.text, first.tokens) == (text, list(range(16, 16 + count)))
+    assert (first.stop_reason, second.stop_reason, len(second.tokens)) == ("stop", "length", 40)
+    assert "".join(piece for _, piece in pieces) == first.text + second.text
+
+
+def test_a_stop_string_may_straddle_two_updates(tokenizer):
+    pieces = []
+    options = {"stop": "w20 w21", "max_new_tokens": 40, "on_text": lambda _, x: pieces.append(x)}
+    generate(Reciter(tuple(range(90))), tokenizer, ["w0", "w0"], **options)
+    assert "".join(pieces) == f" {words(*range(1, 20))} " * 2
 
 
 def test_repeats_are_independent_draws(tokenizer):
@@ -123,3 +168,7 @@ def test_streaming_prints_whole_characters_in_order():
 def test_a_prompt_beyond_the_context_is_refused(tokenizer):
     with pytest.raises(InputError, match=r"204 tokens .* context of 200"):
         generate(Reciter((0,)), tokenizer, words(*[1] * 204), max_new_tokens=1)
+    model = Reciter(tuple(range(20)))
+    result = generate(model, tokenizer, words(*[1] * 204, 7), max_new_tokens=5, truncate=True)
+    assert result.outputs[0].tokens == [8, 9, 10, 11, 12]
+    assert result.cache_bytes == 2 * 4 * (48 + 1) + 4

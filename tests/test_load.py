@@ -88,8 +88,8 @@ def test_any_block_size_head_count_and_noise_size(write, tensors, size, heads, n
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling"),
-        ({"noise_size": 9}, r"noise_in.weight has the shape \(8, 32\)"),
-        ({"num_mlp_layers": 3}, "head.blocks.2"),
+        ({"noise_size": 9}, r"noise_embd.weight has the shape \(32, 8\)"),
+        ({"num_mlp_layers": 3}, "mlp_blocks.2"),
     ],
 )
 def test_mismatched_configs_are_refused(write, tensors, changes, message):

@@ -3,7 +3,14 @@ import pytest
 
 @pytest.mark.parametrize(
     ("preset", "parameters", "flops"),
-    [("calm-m", 371e6, 2.9e8), ("calm-l", 735e6, 4.6e8), ("calm-xl", 1.82e9, 9.4e8)],
+    [
+        ("calm-m", 371e6, 2.9e8),
+        ("calm-l", 735e6, 4.6e8),
+        ("calm-xl", 1.82e9, 9.4e8),
+        ("transformer-s", 281e6, 4.4e8),
+        ("transformer-m", 465e6, 7.9e8),
+        ("transformer-l", 849e6, 15e8),
+    ],
 )
 def test_the_papers_table(calm, preset, parameters, flops):
     plan = calm("plan", preset)

@@ -6,26 +6,25 @@ import re
 
 import jax
 import pytest
-from jax.experimental import topologies
 
 from calm_jax import AutoencoderConfig, energy_loss
 from calm_jax.core.chips import Topology
 from calm_jax.core.mesh import make_mesh
 from calm_jax.train.config import load_config
-from calm_jax.train.plan import Planner, compiled_bytes
+from calm_jax.train.plan import Planner, _tpu_devices, compiled_bytes
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs libtpu: make test-tpu-compiler"
 )
 
 
-@pytest.mark.parametrize("topology", ["v4:2x2x1", "v5e:2x2", "v6e:2x2"])
+@pytest.mark.parametrize("topology", ["v4-8", "v5e-4", "v6e-4"])
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize(
     ("n", "positions", "m", "size"), [(8, 2048, 100, 128), (3, 19, 5, 20), (12, 999, 200, 256)]
 )
 def test_energy_loss(topology, shared, n, positions, m, size):
-    mesh = make_mesh(devices=topologies.get_topology_desc(topology, "tpu").devices)
+    mesh = make_mesh(devices=_tpu_devices(Topology.parse(topology)))
     noise = (m, size) if shared else (m, positions, size)
     shapes = (n, positions, size), (positions, size), (positions, size), noise
     arrays = [

@@ -8,7 +8,9 @@ from helpers import reference, relative_error, shared
 
 import calm_jax
 from calm_jax.core.trees import named_arrays, with_arrays
-from calm_jax.io.original import read_original, translate
+from calm_jax.io.load import read_stored
+from calm_jax.io.naming import from_torch
+from calm_jax.io.original import renames
 from calm_jax.io.stored import abstract_model
 from calm_jax.models.autoencoder import Corruption
 
@@ -37,10 +39,13 @@ def check_gradients(gradients, trace, prefix):
     theirs = {
         k.removeprefix(prefix): np.asarray(v) for k, v in trace.items() if k.startswith(prefix)
     }
-    expected, actual = translate(theirs), named_arrays(gradients)
+    actual = named_arrays(gradients)
     for name in [name for name in actual if name.startswith("autoencoder.")]:
         assert not actual.pop(name).any()
-    assert actual.keys() == expected.keys()
+    is_calm = hasattr(gradients, "autoencoder")
+    table = renames((gradients.autoencoder if is_calm else gradients).config, is_calm)
+    theirs = {k.replace("mlp_generator", "generative_head"): v for k, v in theirs.items()}
+    expected = from_torch(theirs, actual, table)
     for name in expected:
         assert relative_error(actual[name], expected[name]) < 1e-3, name
 
@@ -74,7 +79,7 @@ def test_calm(folder, trace):
 
 @pytest.mark.parametrize("implementation", ["reference", None])
 def test_calm_loss(folder, trace, implementation):
-    stored = read_original(folder / "calm")
+    stored = read_stored(folder / "calm")
     stacked = with_arrays(
         abstract_model(stored.config, stored.autoencoder, "float32"), stored.arrays
     )

@@ -259,3 +259,60 @@ def test_checkpoints_that_a_lookup_missed_are_not_trained_over(calm, data, tmp_p
         ["20"],
         before,
     )
+
+
+def test_a_run_round_trips_through_the_originals_format(calm, calm_run, tmp_path):
+    calm("export", calm_run, "--format", "original", "--out", tmp_path)
+    ours, back = (calm("generate", model, "--prompt", " two") for model in (calm_run, tmp_path))
+    assert back["outputs"] == ours["outputs"]
+
+
+def write_pairs(path, pairs):
+    path.write_text("".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in pairs))
+    return path
+
+
+def test_fine_tuning_teaches_calm_a_task(calm, calm_run, tmp_path):
+    """It knows how to count on, and learns to count from the prompt's first word to nine."""
+    words = " zero one two three four five six seven eight nine".replace(" ", ", ").split(",")[1:]
+    task = [
+        (words[a] + words[0] * n, "".join(words[a:])) for a in range(5, 10) for n in range(1, 5)
+    ]
+    data, run = tmp_path / "data", tmp_path / "run"
+    pairs = write_pairs(tmp_path / "pairs.jsonl", task * 20)
+    calm("prepare", pairs, "--tokenizer", calm_run, "--out", data, "--no-hold-out")
+    recipe = "window=64", "lr=5e-3", "steps=600", "decay_until=600"
+    calm("train", "finetune", *recipe, "--init", calm_run, "--data", data, "--out", run)
+
+    def solved(model):
+        prompts = [word for prompt, _ in task for word in ("--prompt", prompt)]
+        options = "--temperature", 0, "--candidates", 32, "--max-new-tokens", 32, "--batch-size", 20
+        outputs = calm("generate", model, *prompts, *options)["outputs"]
+        return sum(o["text"] == answer for o, (_, answer) in zip(outputs, task, strict=True))
+
+    assert (solved(calm_run), solved(run)) == (0, 20)
+
+
+def test_a_token_model_trains_and_its_loss_on_pairs_is_the_completions(calm, data, tmp_path):
+    sizes = "width=32", "feed_forward=48", "layers=1", "window=64", "warmup=10", "lr=1e-2"
+    base, exported, pairs = tmp_path / "base", tmp_path / "hf", tmp_path / "pairs"
+    calm("train", "tiny-transformer", *sizes, "steps=100", "--data", data, "--out", base)
+    calm("export", base, "--format", "hf", "--out", exported)
+    assert calm("eval", exported, "--data", data, "--metric", "perplexity")["perplexity"] < 1.5
+
+    prompt, completion = " nine two two" * 8, " five six four"  # too long for two in a window
+    source = write_pairs(tmp_path / "pairs.jsonl", [(prompt, completion)] * 40)
+    calm("prepare", source, "--tokenizer", exported, "--out", pairs)
+    loaded = calm_jax.load(base)
+    known = loaded.tokenizer.encode(prompt)
+    tokens = [*known, *loaded.tokenizer.encode(completion)[1:], loaded.tokenizer.eos]
+    expected = jax.jit(loaded.model.loss)(np.array([tokens]))[0, len(known) - 1 :].mean()
+    command = "train", "finetune", f"window={len(tokens) + 3}", "steps=1", "--data", pairs, "--out"
+    assert calm(*command, tmp_path / "a", "--init", exported)["loss"] == pytest.approx(
+        expected, 1e-4
+    )
+    assert "--init was different" in calm.refused(
+        *command, tmp_path / "a", "--init", tmp_path / "a"
+    )
+    assert "shape" in calm.refused(*command, tmp_path / "b", "--init", base, "width=64")
+    assert "kind calm" in calm.refused(*command[:1], "tiny-calm", *command[2:], "b", "--init", base)

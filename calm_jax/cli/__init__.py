@@ -6,7 +6,18 @@ from typing import NoReturn
 
 import typer
 
-from calm_jax.cli import bench, doctor, evaluate, generate, plan, prepare, quickstart, train
+from calm_jax.cli import (
+    bench,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    plan,
+    prepare,
+    quickstart,
+    sweep,
+    train,
+)
 from calm_jax.cli.output import printable
 from calm_jax.cli.runtime import reuse_freed_memory, set_library_defaults, shorten_library_logs
 from calm_jax.errors import Diverged, InputError, Interrupted, TrainingError
@@ -25,6 +36,8 @@ app.command("plan")(plan.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
+app.command("export")(export.command)
+app.command("sweep")(sweep.command)
 app.add_typer(bench.app, name="bench")
 app.command("doctor")(doctor.command)
 

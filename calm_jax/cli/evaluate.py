@@ -1,13 +1,21 @@
 """`calm eval`"""
 
+import enum
+import itertools
 from typing import Annotated
 
 from typer import Option
 
-from calm_jax.cli import options
-from calm_jax.cli.output import describe_brier, describe_reconstruction, report
+from calm_jax.cli import options, output
+from calm_jax.errors import InputError
 
 _DEFAULT_WINDOW = 256
+
+
+class Metric(enum.StrEnum):
+    brier = "brier"
+    perplexity = "perplexity"
+    reconstruction = "reconstruction"
 
 
 def command(
@@ -16,6 +24,9 @@ def command(
         list[str],
         Option(metavar="INPUT", help="A prepared folder (its validation split), or text files."),
     ],
+    metric: Annotated[
+        Metric | None, Option(help="By default brier, or reconstruction for an autoencoder.")
+    ] = None,
     window: Annotated[
         int | None,
         Option(min=1, metavar="TOKENS", help="By default the run's own, or 256 for an import."),
@@ -26,8 +37,22 @@ def command(
     max_windows: Annotated[
         int | None, Option(min=1, metavar="N", help="Score the first N.")
     ] = None,
+    every_offset: Annotated[
+        bool, Option("--every-offset", help="Score after every token, and not only block starts.")
+    ] = False,
+    temperature: Annotated[
+        list[str] | None,
+        Option(metavar="T,T", help="Such as 1,0.7,1/3. Several give the accuracy–collision curve."),
+    ] = None,
+    candidates: Annotated[
+        list[str] | None, Option(metavar="N,N", help="CALM's draws for a block. By default 200.")
+    ] = None,
+    plot: Annotated[str | None, Option(metavar="PNG", help="Draw the curve in this file.")] = None,
+    sampling_steps: options.SamplingSteps = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Windows at a time.")] = 8,
     text_field: options.TextField = None,
+    prompt_field: options.PromptField = None,
+    chat: options.Chat = False,
     encoding: options.Encoding = "utf-8",
     skip_broken: options.SkipBroken = False,
     seed: options.Seed = 0,
@@ -35,41 +60,80 @@ def command(
     mesh: options.Mesh = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score an autoencoder's reconstruction, or a language model's Brier-1 to -4 and BrierLM."""
+    """Score a model: Brier-1 to -4 and BrierLM, perplexity, or an autoencoder's reconstruction."""
     import jax
 
     from calm_jax.core.mesh import make_mesh
-    from calm_jax.data.evaluation import evaluation_tokens
-    from calm_jax.eval.language_model import evaluate_language_model
-    from calm_jax.eval.reconstruction import evaluate_autoencoder
+    from calm_jax.data.evaluation import MAX_TOKENS, evaluation_tokens
+    from calm_jax.decode.sampler import Sampler
+    from calm_jax.eval.curve import evaluate_curve, plot_curve
+    from calm_jax.eval.perplexity import evaluate_perplexity
+    from calm_jax.eval.reconstruction import NOISE_LEVELS, evaluate_autoencoder
     from calm_jax.eval.windows import Protocol
     from calm_jax.io.load import load
-    from calm_jax.models import Autoencoder
+    from calm_jax.paths import as_path
     from calm_jax.progress import warn
     from calm_jax.text.readers import Reader
 
+    temperatures = [options.temperature(word) for word in _words(temperature)] or [1.0]
+    if not all(word.isdecimal() for word in _words(candidates)):
+        raise InputError("--candidates takes whole numbers, such as 50,200.")
+    budgets: list[int | None] = [*map(int, _words(candidates))] or [None]
+    samplers = [
+        Sampler(temperature=t, candidates=n) for t, n in itertools.product(temperatures, budgets)
+    ]
     with jax.set_mesh(make_mesh(mesh)):
-        loaded = load(model, dtype=dtype and dtype.value)
-        window = window or loaded.window or _DEFAULT_WINDOW
-        reader = Reader(text_field, encoding, skip_broken)
+        loaded = load(model, dtype=dtype and dtype.value, sampling_steps=sampling_steps)
+        metric = _metric(metric, loaded.model.config.kind)
+        if metric != Metric.brier and (temperature or candidates or plot or every_offset):
+            raise InputError(
+                "--temperature, --candidates, --plot and --every-offset go with --metric brier."
+            )
         protocol = Protocol(
-            window=window,
+            window=window or loaded.window or _DEFAULT_WINDOW,
             samples=samples,
             max_windows=max_windows,
             batch_size=batch_size,
             seed=seed,
+            every_offset=every_offset,
         )
-        tokens, source = evaluation_tokens(
-            data, loaded.tokenizer, model, reader, protocol.tokens_needed
-        )
+        reader = Reader(text_field, encoding, skip_broken, prompt_field, chat)
+        # Perplexity takes its first windows from as many documents as it can.
+        by_document = metric == Metric.perplexity and max_windows
+        limits = (MAX_TOKENS, max_windows) if by_document else (protocol.tokens_needed, None)
+        tokens, source = evaluation_tokens(data, loaded.tokenizer, model, reader, *limits)
         if source == "train":
             warn(f"{data[0]} has no validation split, so these scores are on its training text.")
         for why, count in reader.skipped.items():
             warn(f"Skipped {count:,} {why} records.")
-        if isinstance(loaded.model, Autoencoder):
-            result = evaluate_autoencoder(loaded.model, loaded.tokenizer, tokens, protocol)
-            text = describe_reconstruction(result)
+        inputs = loaded.tokenizer, tokens, protocol
+        if metric == Metric.reconstruction:
+            autoencoder = getattr(loaded.model, "autoencoder", loaded.model)
+            result = evaluate_autoencoder(autoencoder, *inputs, NOISE_LEVELS)
+            text = f"{output.describe_reconstruction(result)}\n{output.describe_latents(result)}"
+        elif metric == Metric.perplexity:
+            text = output.describe_perplexity(result := evaluate_perplexity(loaded.model, *inputs))
         else:
-            result = evaluate_language_model(loaded.model, loaded.tokenizer, tokens, protocol)
-            text = describe_brier(result)
-    report({**result, "split": source}, text, as_json)
+            points = evaluate_curve(loaded.model, *inputs, samplers)
+            result = {**points[0], "curve": points} if len(points) > 1 else points[0]
+            text = output.describe_brier(result)
+    output.report({**result, "split": source}, text, as_json)
+    if plot:
+        plot_curve(points, as_path(plot))
+
+
+def _words(lists: list[str] | None) -> list[str]:
+    return [word.strip() for text in lists or () for word in text.split(",")]
+
+
+def _metric(metric: Metric | None, kind: str) -> Metric:
+    """The default comes first."""
+    offered = {
+        "autoencoder": [Metric.reconstruction],
+        "calm": [Metric.brier, Metric.reconstruction],
+        "transformer": [Metric.brier, Metric.perplexity],
+    }[kind]
+    if metric and metric not in offered:
+        why = " It has no likelihoods." if metric == Metric.perplexity else ""
+        raise InputError(f"A model of kind {kind} takes --metric {' or '.join(offered)}.{why}")
+    return metric or offered[0]

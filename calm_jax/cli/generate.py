@@ -7,7 +7,6 @@ from typer import Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import printable, report
-from calm_jax.errors import InputError
 
 
 class _Terminal:
@@ -30,7 +29,30 @@ def command(
         list[str], Option(metavar="TEXT", help="May be repeated. Repeats are independent attempts.")
     ],
     max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="Unless EOS comes first.")] = 64,
-    temperature: Annotated[float, Option(metavar="T", help="Only 1 is supported.")] = 1.0,
+    temperature: Annotated[
+        str,
+        Option(metavar="T", help="Such as 0.7 or 1/3. 0 is the likeliest; CALM's is at most 1."),
+    ] = "1",
+    candidates: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="CALM's draws for a block below T = 1: 200, or 4096 with --exact."
+        ),
+    ] = None,
+    exact: Annotated[
+        bool,
+        Option("--exact", help="Give CALM the exact sampler, with --candidates as its budget."),
+    ] = False,
+    top_k: Annotated[int | None, Option(metavar="N", help="For a token model.")] = None,
+    top_p: Annotated[float, Option(metavar="P", help="For a token model.")] = 1.0,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")
+    ] = None,
+    chat: options.Chat = False,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Drop the start of a prompt that exceeds the context.")
+    ] = False,
+    sampling_steps: options.SamplingSteps = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Prompts at a time.")] = 16,
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
@@ -38,28 +60,48 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Continue prompts, printing the text as it is drawn."""
-    if temperature != 1:
-        raise InputError(f"--temperature {temperature} is not supported; only 1 is.")
+    heat = options.temperature(temperature)
     import jax
 
     from calm_jax.core.mesh import make_mesh
     from calm_jax.decode import generate
+    from calm_jax.decode.sampler import Sampler
     from calm_jax.io.load import load
-    from calm_jax.progress import stderr
+    from calm_jax.progress import stderr, warn
 
-    terminal = None if as_json else _Terminal(prompt)
+    terminal = (
+        None if as_json else _Terminal([f"{text}\n\n" for text in prompt] if chat else prompt)
+    )
     with jax.set_mesh(make_mesh(mesh)):
-        loaded = load(model, dtype=dtype and dtype.value)
+        loaded = load(model, dtype=dtype and dtype.value, sampling_steps=sampling_steps)
         result = generate(
             loaded.model,
             loaded.tokenizer,
             prompt,
             max_new_tokens=max_new_tokens,
+            temperature=heat,
+            candidates=candidates,
+            exact=exact,
+            top_k=top_k,
+            top_p=top_p,
+            stop=stop or (),
+            chat=chat,
+            truncate=truncate,
             seed=seed,
             batch_size=batch_size,
             on_text=terminal,
         )
     if terminal:
         terminal(len(prompt) - 1, "")  # the last prompts may have drawn no text
-    report(dataclasses.asdict(result), "", as_json)
-    stderr.print(f"{result.tokens_per_second:,.0f} tokens/s", style="dim")
+    draws, fallbacks = (sum(getattr(o, n) for o in result.outputs) for n in ("draws", "fallbacks"))
+    report({**dataclasses.asdict(result), "draws": draws, "fallbacks": fallbacks}, "", as_json)
+    blocks = sum(-(-len(output.tokens) // loaded.model.block_size) for output in result.outputs)
+    cost = f", {draws:,} draws for {blocks:,} blocks" if draws > blocks else ""
+    stderr.print(f"{result.tokens_per_second:,.0f} tokens/s{cost}", style="dim")
+    if fallbacks:
+        budget = Sampler(candidates=candidates, exact=exact).budget
+        cause = "the exact sampler used up its" if exact else "too few matched among the"
+        warn(
+            f"For {fallbacks:,} of {blocks:,} blocks {cause} {budget:,} draws, so a fallback chose "
+            "and the temperature is not met. Raise --candidates."
+        )

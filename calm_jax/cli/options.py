@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from calm_jax.errors import InputError
+
 
 class Precision(enum.StrEnum):
     float32 = "float32"
@@ -15,7 +17,12 @@ MAX_SEED = 2**31 - 1
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Seed = Annotated[int, Option(min=0, max=MAX_SEED, metavar="N", help="Seeds every random draw.")]
-Model = Annotated[str, Argument(help="A run folder, or a checkpoint in the original's format.")]
+Model = Annotated[
+    str,
+    Argument(
+        help="A run, a checkpoint in the original's format, or a Hugging Face folder or name."
+    ),
+]
 Config = Annotated[str, Argument(help="A YAML file, or a preset such as tiny-calm or calm-m.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")
@@ -28,9 +35,46 @@ Mesh = Annotated[
     Option(metavar="AXIS=SIZE", help="Such as fsdp=4,tensor=2. `data` takes the other devices."),
 ]
 TextField = Annotated[
-    str | None, Option(help="The field or column with the text. By default text or content.")
+    str | None,
+    Option(
+        "--text-field",
+        "--completion-field",
+        metavar="F",
+        help="The field or column with the text. By default text or content, or completion.",
+    ),
+]
+PromptField = Annotated[
+    str | None, Option(metavar="F", help="The field with a pair's prompt. By default prompt.")
+]
+Chat = Annotated[
+    bool, Option("--chat", help="Put each prompt into the chat template, as a user's message.")
+]
+SamplingSteps = Annotated[
+    int | None, Option(metavar="N", help="For a flow or diffusion head. By default as stored.")
+]
+RunSeed = Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")]
+Distributed = Annotated[
+    bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")
+]
+Coordinator = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", envvar="CALM_COORDINATOR", help="Or name process 0's address."),
+]
+Processes = Annotated[
+    int | None, Option(min=1, metavar="N", envvar="CALM_PROCESSES", help="How many there are.")
+]
+ProcessId = Annotated[
+    int | None, Option(min=0, metavar="I", envvar="CALM_PROCESS_ID", help="Which this one is.")
 ]
 Encoding = Annotated[str, Option(help="The encoding of the text files.")]
 SkipBroken = Annotated[
     bool, Option("--skip-broken", help="Skip and count the records that cannot be read.")
 ]
+
+
+def temperature(text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"Cannot read --temperature {text}. Write 0.7, or 1/3.") from None

@@ -16,18 +16,59 @@ def report(result: dict[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(result) if as_json else printable(text))
 
 
-def describe_brier(result: dict[str, Any]) -> str:
-    lines = [
-        f"Brier-{n}   {score:7.3f}%" + ("" if error is None else f" ± {error:.3f}")
-        for n, (score, error) in enumerate(
-            zip(result["brier"], result["brier_stderr"], strict=True), 1
-        )
+def columns(lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _with_errors(result: dict[str, Any]) -> list[str]:
+    return [
+        f"{score:7.3f}%" + ("" if error is None else f" ± {error:.3f}")
+        for score, error in zip(result["brier"], result["brier_stderr"], strict=True)
     ]
+
+
+def describe_brier(result: dict[str, Any]) -> str:
+    names = ["Brier-1", "Brier-2", "Brier-3", "Brier-4"]
+    lines = [f"{name}   {score}" for name, score in zip(names, _with_errors(result), strict=True)]
+    lines.append(f"BrierLM   {result['brier_lm']:7.3f}")
+    where = "positions at every offset" if "offsets" in result else "block starts"
     protocol = (
-        "Protocol: {positions:,} block starts (K = {block_size}) in {windows:,} windows of "
-        "{window} tokens, {samples} samples each, temperature 1; ± is a standard error."
+        "Protocol: {positions:,} {0} (K = {block_size}) in {windows:,} windows of {window} tokens, "
+        "{samples} samples each, temperature {temperature:.3g}; ± is a standard error."
     )
-    return "\n".join([*lines, f"BrierLM   {result['brier_lm']:7.3f}", protocol.format(**result)])
+    lines.append(protocol.format(where, **result))
+    if result["fallback_rate"]:
+        lines.append(f"The sampler fell back for {result['fallback_rate']:.1%} of the blocks.")
+    if "offsets" in result:
+        rows = [[str(n), *_with_errors(part)] for n, part in enumerate(result["offsets"])]
+        lines += ["", columns([["Offset", *(f"  {name}" for name in names)], *rows])]
+    if "curve" in result:
+        header = ["T", "Candidates", "Accuracy", "Collisions", "Fallbacks", "BrierLM"]
+        lines += ["", columns([header, *map(_describe_point, result["curve"])])]
+    return "\n".join(lines)
+
+
+def _describe_point(point: dict[str, Any]) -> list[str]:
+    rates = [f"{point[name]:.3%}" for name in ("mean_accuracy", "mean_collision", "fallback_rate")]
+    settings = f"{point['temperature']:.3g}", str(point["candidates"] or "")
+    return [*settings, *rates, f"{point['brier_lm']:.3f}"]
+
+
+def describe_perplexity(result: dict[str, Any]) -> str:
+    error = result["cross_entropy_stderr"]
+    return (
+        "Perplexity {perplexity:.2f}; cross-entropy {cross_entropy:.4f}{0} nats\n"
+        "Protocol: {tokens:,} tokens in {windows:,} windows of at most {window}."
+    ).format("" if error is None else f" ± {error:.4f}", **result)
+
+
+def describe_latents(result: dict[str, Any]) -> str:
+    noisy = ", ".join(f"{share:.2%} at {s}" for s, share in result["accuracy_under_noise"].items())
+    return (
+        "Under added noise: {0}\nPosterior: mean σ {std:.3f}, KL {kl:.1f} nats, "
+        "{collapsed_dimensions} of {latent_size} dimensions collapsed"
+    ).format(noisy, **result)
 
 
 def describe_reconstruction(result: dict[str, Any]) -> str:

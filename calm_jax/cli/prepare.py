@@ -33,6 +33,8 @@ def command(
         str, Option(metavar="I/N", help="Be worker I of N, counting from 0, on one --out.")
     ] = "0/1",
     text_field: options.TextField = None,
+    prompt_field: options.PromptField = None,
+    chat: options.Chat = False,
     encoding: options.Encoding = "utf-8",
     skip_broken: options.SkipBroken = False,
     as_json: options.Json = False,
@@ -52,16 +54,17 @@ def command(
         hold_out=hold_out,
         tokenizer=Tokenizer.open(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
-        reader=Reader(text_field, encoding, skip_broken),
+        reader=Reader(text_field, encoding, skip_broken, prompt_field, chat),
         worker=int(worker),
         workers=int(workers),
     )
     lines = [f"Prepared {out}, with a vocabulary of {result['vocab_size']:,}."]
     if result["parts_left"]:
         lines = [f"This worker is done, and {out} awaits {result['parts_left']} parts. So far:"]
+    unit = "pairs" if result["pairs"] else "documents"
     for split in "train", "valid":
         lines.append(
-            "  {}: {documents:,} documents, {tokens:,} tokens".format(split, **result[split])
+            "  {}: {documents:,} {}, {tokens:,} tokens".format(split, unit, **result[split])
         )
     lines += [f"  skipped: {count:,} {why}" for why, count in result["skipped_as"].items()]
     report(result, "\n".join(lines), as_json)

@@ -38,6 +38,10 @@ def command(
     autoencoder: Annotated[
         str | None, Option(metavar="MODEL", help="The frozen autoencoder of a CALM model.")
     ] = None,
+    init: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Fine-tune this model, whatever the preset's sizes."),
+    ] = None,
     mix: Annotated[
         str | None, Option(metavar="W,W", help="A weight for each --data. By default its size.")
     ] = None,
@@ -47,7 +51,7 @@ def command(
         int | None, Option(metavar="N", help="Steps between saves.")
     ] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Windows in a step.")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")] = None,
+    seed: options.RunSeed = None,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
     profile: Annotated[
@@ -56,22 +60,13 @@ def command(
     wandb: Annotated[
         str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")
     ] = None,
-    distributed: Annotated[
-        bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")
-    ] = False,
-    coordinator: Annotated[
-        str | None,
-        Option(metavar="HOST:PORT", envvar="CALM_COORDINATOR", help="Or name process 0's address."),
-    ] = None,
-    processes: Annotated[
-        int | None, Option(min=1, metavar="N", envvar="CALM_PROCESSES", help="How many there are.")
-    ] = None,
-    process_id: Annotated[
-        int | None, Option(min=0, metavar="I", envvar="CALM_PROCESS_ID", help="Which this one is.")
-    ] = None,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train an autoencoder or a CALM model, or resume training it."""
+    """Train or fine-tune an autoencoder, a CALM model or a token model, or resume doing so."""
     weights, profiled = _weights(mix), _steps(profile)
     if wandb and not importlib.util.find_spec("wandb"):
         raise InputError(
@@ -81,10 +76,11 @@ def command(
         prepare_for_several_hosts()
     from calm_jax.core import hosts
     from calm_jax.core.mesh import make_mesh
+    from calm_jax.io.load import locate
     from calm_jax.paths import as_path
     from calm_jax.progress import stderr
     from calm_jax.train.config import load_config
-    from calm_jax.train.inputs import open_data
+    from calm_jax.train.inputs import model_defaults, open_data, read_model
     from calm_jax.train.trainer import train
 
     flags = {
@@ -96,16 +92,26 @@ def command(
         "dtype": dtype,
     }
     changes = [*(overrides or ()), *(f"{k}={v}" for k, v in flags.items() if v is not None)]
-    load_config(config, changes)  # a mistake should not wait for other hosts or for the data
+    if not init:  # a mistake should not wait for other hosts or for the data
+        load_config(config, changes)
     hosts.connect(
         detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
     )
     stderr.quiet = not hosts.is_leader()
-    run, frozen = as_path(out), as_path(autoencoder) if autoencoder else None
-    mixture = open_data(data, weights, run, frozen)
-    resolved = load_config(config, changes, vocab_size=mixture.tokenizer.vocab_size)
+    run, paths = as_path(out), [locate(name) if name else None for name in (autoencoder, init)]
+    mixture = open_data(data, weights, run, paths[0] or paths[1])
+    frozen, start = (read_model(path, mixture) if path else None for path in paths)
+    defaults = model_defaults(mixture, frozen)
+    resolved = load_config(config, changes, defaults=defaults, model=start and start.config)
     result = train(
-        resolved, mixture, run, make_mesh(mesh), autoencoder=frozen, profile=profiled, wandb=wandb
+        resolved,
+        mixture,
+        run,
+        make_mesh(mesh),
+        autoencoder=frozen,
+        init=start,
+        profile=profiled,
+        wandb=wandb,
     )
     loss = "not known" if result["loss"] is None else f"{result['loss']:.4f}"
     summary = (

@@ -8,6 +8,7 @@ import numpy as np
 
 from calm_jax.data.shards import Mixture, Split
 from calm_jax.text.packing import Packing, pack
+from calm_jax.text.pairs import lay_out_pairs
 
 _THREADS = 32  # a bucket is slow to answer each read
 _BATCHES_AHEAD = 4
@@ -41,6 +42,17 @@ class _Windows:
         return np.resize(packed, self.window)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Pairs:
+    windows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __call__(self, draw: int, number: int) -> np.ndarray:
+        return self.windows[number]
+
+
 def training_batches(
     mixture: Mixture,
     *,
@@ -52,12 +64,20 @@ def training_batches(
     steps: range,
     rows: Sequence[int] | None = None,
 ) -> Iterator[np.ndarray]:
-    """The tokens of each of `steps`, read ahead. A host reads only the `rows` that it asks for."""
+    """The tokens of each of `steps`, read ahead. A host reads only the `rows` that it asks for.
+
+    A negative token is only context; see `text.pairs`.
+    """
     eos, pad = mixture.tokenizer.eos, mixture.tokenizer.pad
     streams = []
     for number, corpus in enumerate(mixture.corpora):
         own_seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-        windows = _Windows(corpus.train, window, packing, block_size, eos, pad, own_seed)
+        windows: _Windows | _Pairs
+        if corpus.has_pairs:
+            specials = {"eos": eos, "pad": pad, "filler": mixture.tokenizer.filler(packing)}
+            windows = _Pairs(lay_out_pairs(corpus.train[:], window, block_size, **specials))
+        else:
+            windows = _Windows(corpus.train, window, packing, block_size, eos, pad, own_seed)
         order = grain.MapDataset.range(len(windows)).shuffle(own_seed).repeat()
         streams.append(order.map_with_index(windows))
     draws = grain.MapDataset.mix(streams, mixture.shares)

@@ -16,9 +16,17 @@ MAX_TOKENS = 2**26  # they are held in memory
 
 
 def evaluation_tokens(
-    inputs: Sequence[str], tokenizer: Tokenizer, model: str, reader: Reader, limit: int | None
+    inputs: Sequence[str],
+    tokenizer: Tokenizer,
+    model: str,
+    reader: Reader,
+    limit: int | None,
+    documents: int | None = None,
 ) -> tuple[np.ndarray, str]:
-    """The first `limit` tokens of `inputs`, and what they are: "valid", "train" or "text"."""
+    """The first `limit` tokens of `inputs`, and what they are: "valid", "train" or "text".
+
+    Text is read no further than its first `documents`.
+    """
     stop = min(limit or MAX_TOKENS + 1, MAX_TOKENS + 1)
     if any(MANIFEST.is_in(as_path(name)) for name in inputs):
         if len(inputs) > 1:
@@ -28,10 +36,12 @@ def evaluation_tokens(
         source, split = ("valid", corpus.valid) if len(corpus.valid) else ("train", corpus.train)
         tokens = split[:stop]
     else:
-        parts, count = [np.empty(0, np.int32)], 0
-        for _, part in tokenize(reader.pieces(find_sources(inputs, held_out=True)), tokenizer):
+        parts, count, ended = [np.empty(0, np.int32)], 0, 0
+        pieces = reader.pieces(find_sources(inputs, held_out=True))
+        for piece, part in tokenize(pieces, tokenizer, reader.chat):
             parts.append(part.astype(np.int32))
-            if (count := count + len(part)) >= stop:
+            count, ended = count + len(part), ended + piece.ends_document
+            if count >= stop or ended == documents:
                 break
         source, tokens = "text", np.concatenate(parts)[:stop]
     if not len(tokens):

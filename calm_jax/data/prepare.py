@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from calm_jax.data.shards import MANIFEST, SPLITS, ShardWriter, merge_splits, token_dtype
-from calm_jax.data.tokenize import tokenize
+from calm_jax.data.tokenize import MIXED_KINDS, tokenize
 from calm_jax.errors import InputError
 from calm_jax.locks import exclusive
 from calm_jax.paths import Path, PathLike, absolute, as_path, is_file
@@ -101,7 +101,13 @@ def _plan(
     ]
     if not train_sources:
         raise InputError("No file is left for training: each is under --valid or inside --out.")
-    options = reader.text_field, reader.encoding, reader.skip_broken
+    options = (
+        reader.text_field,
+        reader.encoding,
+        reader.skip_broken,
+        reader.prompt_field,
+        reader.chat,
+    )
     parts: list[_Part] = []
     for split, sources in zip(SPLITS, (train_sources, valid_sources), strict=True):
         for group, stamps in _groups(sources):
@@ -128,8 +134,9 @@ def _train_tokenizer(parts: list[_Part], reader: Reader, vocab_size: int) -> Tok
     def sample(pieces: Iterable[Piece]) -> Iterator[str]:
         characters = 0
         for piece in pieces:
-            yield piece.text
-            if (characters := characters + len(piece.text)) >= TOKENIZER_SAMPLE:
+            yield from filter(None, [piece.prompt, piece.text])
+            characters += len(piece.prompt or "") + len(piece.text)
+            if characters >= TOKENIZER_SAMPLE:
                 return
 
     sources = (source for part in parts if part.split == "train" for source in part.sources)
@@ -153,8 +160,10 @@ def _write_part(out: Path, part: _Part, tokenizer: Tokenizer, reader: Reader) ->
         }
         advance = stack.enter_context(progress(f"Tokens in part {part.number}", None))
         train, valid = writers.values()
-        for piece, tokens in tokenize(reader.pieces(part.sources), tokenizer):
+        pairs = 0
+        for piece, tokens in tokenize(reader.pieces(part.sources), tokenizer, reader.chat):
             if piece.starts_document:
+                pairs += piece.prompt is not None
                 its_turn = (train.documents + valid.documents + 1) % HOLD_OUT_EVERY == 0
                 held = part.holds_out and its_turn and valid.tokens < HOLD_OUT_TOKENS
                 writer = valid if held else writers[part.split]
@@ -162,7 +171,8 @@ def _write_part(out: Path, part: _Part, tokenizer: Tokenizer, reader: Reader) ->
             advance(len(tokens))
     splits = {name: writer.describe() for name, writer in writers.items()}
     request = [part.request, tokenizer.fingerprint]
-    write_atomically(mark, json.dumps({"request": request, "skipped": reader.skipped, **splits}))
+    counts = {"skipped": reader.skipped, "pairs": pairs}
+    write_atomically(mark, json.dumps({"request": request, **counts, **splits}))
 
 
 def _assemble(marks: list[dict[str, Any]], tokenizer: Tokenizer, request: str) -> dict[str, Any]:
@@ -172,6 +182,7 @@ def _assemble(marks: list[dict[str, Any]], tokenizer: Tokenizer, request: str) -
         "dtype": token_dtype(tokenizer).str,
         "request": request,
         "skipped": dict(skipped),
+        "pairs": sum(mark["pairs"] for mark in marks),
         "splits": {split: merge_splits([mark[split] for mark in marks]) for split in SPLITS},
     }
 
@@ -181,6 +192,8 @@ def _publish(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     splits = manifest["splits"]
     if not splits["train"]["documents"]:
         raise InputError("The input holds no text: every file or record is empty or was skipped.")
+    if 0 < manifest["pairs"] < sum(split["documents"] for split in splits.values()):
+        raise InputError(MIXED_KINDS)
     used = {shard["file"] for split in splits.values() for shard in split["shards"]}
     for name in names_in(out):
         if ShardWriter.NAME.fullmatch(name) and name not in used:  # of an attempt on other sources
@@ -195,6 +208,7 @@ def _summary(out: Path, manifest: dict[str, Any], parts_left: int) -> dict[str, 
     return {
         **{key: sum(split[key] for split in counts.values()) for key in keys},
         **counts,
+        "pairs": manifest["pairs"],
         "skipped": sum(manifest["skipped"].values()),
         "skipped_as": manifest["skipped"],
         "vocab_size": manifest["vocab_size"],

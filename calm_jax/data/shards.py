@@ -22,7 +22,7 @@ from calm_jax.text.tokenizer import Tokenizer
 
 MANIFEST = Manifest("calm-data.json", version=1)
 SPLITS = "train", "valid"
-SHARD_TOKENS = 2**28
+SHARD_TOKENS = MAX_PAIR_TOKENS = 2**28
 
 
 def token_dtype(tokenizer: Tokenizer) -> np.dtype:
@@ -107,6 +107,7 @@ class Corpus:
     tokenizer: Tokenizer
     train: Split
     valid: Split
+    has_pairs: bool  # of a prompt and a completion, in place of documents
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
@@ -116,7 +117,7 @@ class Corpus:
         manifest = MANIFEST.read(folder)
         dtype = np.dtype(manifest["dtype"])
         train, valid = (Split(folder, manifest["splits"][s], dtype) for s in SPLITS)
-        return cls(folder, Tokenizer.open(folder), train, valid)
+        return cls(folder, Tokenizer.open(folder), train, valid, manifest["pairs"] > 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +145,11 @@ class Mixture:
     def require_one_batch(self, batch_size: int, window: int) -> None:
         for corpus, share in zip(self.corpora, self.shares, strict=True):
             windows = math.ceil(batch_size * share)
+            if corpus.has_pairs and len(corpus.train) > MAX_PAIR_TOKENS:
+                raise InputError(
+                    f"{corpus.folder} has {len(corpus.train):,} tokens of pairs, which are held "
+                    f"in memory. The limit is {MAX_PAIR_TOKENS:,}."
+                )
             if len(corpus.train) < windows * window:
                 raise InputError(
                     f"{corpus.folder} has {len(corpus.train):,} training tokens, and one batch "

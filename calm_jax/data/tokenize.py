@@ -6,23 +6,39 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from calm_jax.data.shards import token_dtype
+from calm_jax.errors import InputError
 from calm_jax.text.readers import Piece
 from calm_jax.text.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**21, 8192
 
+MIXED_KINDS = (
+    "The input has both plain text and prompt and completion pairs. Prepare them apart; "
+    "`calm train` can mix the two."
+)
 
-def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Piece, np.ndarray]]:
-    """Each piece with its tokens, BOS and EOS included.
+
+def tokenize(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, chat: bool = False
+) -> Iterator[tuple[Piece, np.ndarray]]:
+    """Each piece with its tokens, BOS and EOS included, and a pair's as `text.pairs` has them.
 
     While one batch is tokenized on every core, this thread reads the next and yields the last.
     """
     dtype = token_dtype(tokenizer)
+    encode_prompt = tokenizer.encode_chat if chat else tokenizer.encode
+    kinds: set[bool] = set()
 
     def encode(batch: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
         encoded = []
         for piece, ids in zip(batch, tokenizer.encode_pieces([p.text for p in batch]), strict=True):
-            ids = tokenizer.prefix * piece.starts_document + ids
+            if piece.starts_document:
+                kinds.add(piece.prompt is None)
+                _require_one_kind(kinds, chat)
+            if piece.prompt is None:
+                ids = tokenizer.prefix * piece.starts_document + ids
+            else:
+                ids = [*encode_prompt(piece.prompt), tokenizer.pad, *ids]
             encoded.append((piece, np.array(ids + [tokenizer.eos] * piece.ends_document, dtype)))
         return encoded
 
@@ -34,11 +50,18 @@ def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Pi
         yield from running.result()
 
 
+def _require_one_kind(is_plain: set[bool], chat: bool) -> None:
+    if len(is_plain) > 1:
+        raise InputError(MIXED_KINDS)
+    if chat and True in is_plain:
+        raise InputError("--chat is for prompt and completion pairs, and this is plain text.")
+
+
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, characters = [], 0
     for piece in pieces:
         batch.append(piece)
-        characters += len(piece.text)
+        characters += len(piece.text) + len(piece.prompt or "")
         if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
             yield batch
             batch, characters = [], 0

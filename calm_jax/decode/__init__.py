@@ -1,5 +1,7 @@
-"""Generation."""
+"""Samplers, and the generation loop."""
 
-from calm_jax.decode.generate import Generation, Output, generate
+from calm_jax.decode.generate import Generation, generate
+from calm_jax.decode.temperature import Sample, sample_batch, sample_exact
+from calm_jax.decode.transcript import Output
 
-__all__ = ["Generation", "Output", "generate"]
+__all__ = ["Generation", "Output", "Sample", "generate", "sample_batch", "sample_exact"]

@@ -5,70 +5,76 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from calm_jax.cache import ExactCache
 from calm_jax.core.sharding import constrain, split_batch
+from calm_jax.decode.sampler import Sampler
+from calm_jax.decode.temperature import Sample
 from calm_jax.models import LanguageModel
 
 
 class Prompts(NamedTuple):
-    whole: Int[Array, "batch n*k"]  # the finished blocks, then anything
-    blocks: Int[Array, "batch"]  # how many are finished, at least 1
-    unfinished: Int[Array, "batch k"]  # the tokens after them, then −1
+    tokens: Int[Array, "batch n*k"]  # whole blocks, then anything
+    blocks: Int[Array, "batch"]  # how many there are, at least 1
     keys: PRNGKeyArray  # one for each sequence, so that none depends on its neighbours
+
+
+class Rules(NamedTuple):
+    """What a compiled loop is specific to."""
+
+    sampler: Sampler
+    stops: tuple[int, ...]  # tokens that end a sequence
 
 
 class State(NamedTuple):
     caches: tuple[ExactCache, ...]  # everything but the newest block
-    blocks: Int[Array, "batch capacity k"]
+    samples: Sample  # each with the leading axes [batch, capacity]
     drawn: Int[Array, ""]  # how many of them are filled
     ended: Bool[Array, "batch"]
     keys: PRNGKeyArray
 
 
-def _draw(model: LanguageModel, hidden: Array, keys: Array, step: Array | int, n: int) -> Array:
-    """[batch, n, k] draws for the `step`-th new block."""
-    return jax.vmap(lambda h, key: model.draw(h, jax.random.fold_in(key, step), n))(hidden, keys)
-
-
-def prefill(
-    model: LanguageModel, prompts: Prompts, *, new_blocks: int, candidates: int, eos: int
+def _draw(
+    model: LanguageModel, state: State, hidden: Float[Array, "batch width"], rules: Rules
 ) -> State:
-    """Reads the prompts and draws the first of `new_blocks` blocks.
+    def one(hidden: Array, key: Array) -> Sample:
+        return rules.sampler(model, hidden, jax.random.fold_in(key, state.drawn))
 
-    An unfinished block is completed from the first of `candidates` draws that agrees longest with
-    its known tokens. Pass 0 if no prompt has one.
-    """
-    batch, length = prompts.whole.shape
-    empty = model.empty_caches(batch, length // model.block_size + new_blocks - 1)
-    hidden, caches = model.extend(empty, split_batch(prompts.whole))
-    hidden = hidden[jnp.arange(batch), prompts.blocks - 1]
-    block = _draw(model, hidden, prompts.keys, 0, 1)[:, 0]
-    known = prompts.unfinished >= 0
-    if candidates:
-        drawn = _draw(model, hidden, prompts.keys, 0, candidates)
-        agreement = jnp.cumprod(drawn == prompts.unfinished[:, None], -1).sum(-1)
-        best = drawn[jnp.arange(batch), agreement.argmax(-1)]
-        block = jnp.where(known, prompts.unfinished, jnp.where(known[:, :1], best, block))
-    return State(
-        caches=tuple(cache.truncate(prompts.blocks) for cache in caches),
-        blocks=jnp.zeros((batch, new_blocks, model.block_size), jnp.int32).at[:, 0].set(block),
-        drawn=jnp.int32(1),
-        ended=jnp.any((block == eos) & ~known, -1),
-        keys=prompts.keys,
+    new = jax.vmap(one)(hidden, state.keys)
+    return state._replace(
+        samples=jax.tree.map(lambda all_, x: all_.at[:, state.drawn].set(x), state.samples, new),
+        drawn=state.drawn + 1,
+        ended=state.ended | jnp.isin(new.value, jnp.array(rules.stops)).any(-1),
     )
 
 
-def decode(model: LanguageModel, state: State, until: Array | int, *, eos: int) -> State:
-    """Draws until there are `until` blocks, or every sequence has drawn `eos`."""
+def prefill(model: LanguageModel, prompts: Prompts, *, new_blocks: int, rules: Rules) -> State:
+    """Reads the prompts and draws the first of `new_blocks` blocks."""
+    batch, length = prompts.tokens.shape
+    empty = model.empty_caches(batch, length // model.block_size + new_blocks - 1)
+    hidden, caches = model.extend(empty, split_batch(prompts.tokens))
+    zeros = jnp.zeros((batch, new_blocks), jnp.int32)
+    state = State(
+        caches=tuple(cache.truncate(prompts.blocks) for cache in caches),
+        samples=Sample(jnp.stack([zeros] * model.block_size, -1), zeros, zeros.astype(bool)),
+        drawn=jnp.int32(0),
+        ended=jnp.zeros(batch, bool),
+        keys=prompts.keys,
+    )
+    return _draw(model, state, hidden[jnp.arange(batch), prompts.blocks - 1], rules)
+
+
+def decode(
+    model: LanguageModel, state: State, until: Array | int, stopped: Array, *, rules: Rules
+) -> State:
+    """Draws until there are `until` blocks, or every sequence has ended or is `stopped`."""
 
     def step(state: State) -> State:
-        hidden, caches = model.extend(state.caches, state.blocks[:, state.drawn - 1])
-        block = _draw(model, hidden[:, 0], state.keys, state.drawn, 1)[:, 0]
-        blocks = state.blocks.at[:, state.drawn].set(block)
-        ended = state.ended | jnp.any(block == eos, -1)
-        return State(caches, blocks, state.drawn + 1, ended, state.keys)
+        hidden, caches = model.extend(state.caches, state.samples.value[:, state.drawn - 1])
+        return _draw(model, state._replace(caches=caches), hidden[:, 0], rules)
 
-    state = lax.while_loop(lambda state: (state.drawn < until) & ~state.ended.all(), step, state)
-    return state._replace(blocks=constrain(state.blocks), ended=constrain(state.ended))
+    state = lax.while_loop(
+        lambda state: (state.drawn < until) & ~(state.ended | stopped).all(), step, state
+    )
+    return state._replace(samples=jax.tree.map(constrain, state.samples))

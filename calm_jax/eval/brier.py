@@ -24,18 +24,26 @@ def brier(
     >>> brier(jnp.array([[7, 1], [7, 2]]), jnp.array([7, 1])).tolist()
     [1.0, 1.0]
     """
+    accuracy, collision = match_rates(samples, targets)
+    return 2 * accuracy - collision
+
+
+def match_rates(
+    samples: Int[Array, "s *positions n"], targets: Int[Array, "*positions n"]
+) -> tuple[Float[Array, "*positions n"], Float[Array, "*positions n"]]:
+    """The two shares in `brier`: the accuracy and the collision rate."""
     chex.assert_shape(samples, (None, *targets.shape))
     count = len(samples)
     if count < 2:
         raise InputError(f"A Brier score needs at least 2 samples, not {count}.")
-    hits, collisions, scores = True, True, []
+    hits, collisions, accuracy, collision = True, True, [], []
     for i in range(targets.shape[-1]):
         token = jnp.asarray(samples[..., i])
         hits &= token == targets[..., i]  # type: ignore[assignment]
         collisions &= token[:, None] == token  # type: ignore[assignment]
-        pairs = (jnp.sum(collisions, (0, 1)) - count) / (count * (count - 1))
-        scores.append(2 * jnp.mean(hits, 0) - pairs)
-    return jnp.stack(scores, -1)
+        accuracy.append(jnp.mean(hits, 0))
+        collision.append((jnp.sum(collisions, (0, 1)) - count) / (count * (count - 1)))
+    return jnp.stack(accuracy, -1), jnp.stack(collision, -1)
 
 
 def brier_lm(scores: Iterable[float]) -> float:

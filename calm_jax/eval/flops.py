@@ -1,7 +1,7 @@
 """FLOPs per token: two for each use of a matrix weight, and thrice that with its gradient."""
 
-from calm_jax.layers.backbone import BackboneConfig
-from calm_jax.models import AutoencoderConfig, CalmConfig
+from calm_jax.layers.config import BackboneConfig
+from calm_jax.models import AutoencoderConfig, CalmConfig, TransformerConfig
 
 
 def _coder(config: AutoencoderConfig, layers: int, latents: int) -> int:
@@ -21,14 +21,21 @@ def _decoder(config: AutoencoderConfig) -> int:
 
 def _backbone(config: BackboneConfig, attended: int) -> int:
     """For one position that attends to this many."""
-    kv_width = config.width * config.num_kv_heads // config.heads
-    weights = config.width * (2 * config.width + 2 * kv_width + 3 * config.feed_forward)
-    return 2 * config.layers * (weights + 2 * attended * config.width)
+    inner, kv = config.heads * config.channels, config.num_kv_heads * config.channels
+    weights = config.width * (2 * inner + 2 * kv + 3 * config.feed_forward)
+    return 2 * config.layers * (weights + 2 * attended * inner)
 
 
 def _calm_trunk(config: CalmConfig, context: int) -> int:
-    size = config.block_size
-    return 4 * (size + 1) * config.backbone.width**2 + _backbone(config.backbone, context // size)
+    size, width = config.block_size, config.backbone.width
+    compressor = 4 * (size + 1) * width**2 * (config.input != "continuous")
+    projector = 2 * config.latent_size * width * (config.input != "discrete")
+    return compressor + projector + _backbone(config.backbone, context // size)
+
+
+def transformer_flops(config: TransformerConfig, attended: int) -> float:
+    """Forward only, for a token that attends to this many."""
+    return _backbone(config.backbone, attended) + 2 * config.backbone.width * config.vocab_size
 
 
 def autoencoder_flops(config: AutoencoderConfig) -> float:
@@ -39,7 +46,8 @@ def autoencoder_flops(config: AutoencoderConfig) -> float:
 def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
     """With a full window in the cache, as the paper counts."""
     head = config.head.sampling_flops(config.backbone.width, config.latent_size)
-    return (_calm_trunk(config, window) + head + _decoder(autoencoder)) / config.block_size
+    coders = _decoder(autoencoder) + _encoder(autoencoder) * (config.input != "discrete")
+    return (_calm_trunk(config, window) + head + coders) / config.block_size
 
 
 def calm_training_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:

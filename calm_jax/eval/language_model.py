@@ -11,84 +11,152 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from calm_jax.cache import Branches
 from calm_jax.core.sharding import constrain, split_batch
+from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
-from calm_jax.eval.brier import ORDERS, brier, brier_lm
-from calm_jax.eval.windows import IGNORED, Protocol, cut, mean_and_stderr, score_windows
+from calm_jax.eval.brier import ORDERS, brier_lm, match_rates
+from calm_jax.eval.windows import Protocol, cut, mean_and_stderr, pair_windows, score_windows
 from calm_jax.models.base import LanguageModel, require_window
 from calm_jax.text.packing import pack
+from calm_jax.text.pairs import IGNORED, unmarked
 from calm_jax.text.tokenizer import Tokenizer
+
+_DRAWS_AT_ONCE = 256  # for each window, which bounds the memory of logits and candidates
 
 
 def continuations(
-    model: LanguageModel, tokens: Int[Array, "batch n*k"], keys: PRNGKeyArray, samples: int
-) -> Int[Array, "samples batch n 4"]:
+    model: LanguageModel,
+    tokens: Int[Array, "batch n*k"],
+    keys: PRNGKeyArray,
+    samples: int,
+    sampler: Sampler,
+) -> tuple[Int[Array, "samples batch n 4"], Array]:
     """Independent draws of the four tokens after each block of `tokens`, given a key per row.
 
-    For K < 4 a draw spans several blocks, and each feeds on the ones drawn before it.
+    For K < 4 a draw spans several blocks, and each feeds on the ones drawn before it. The second
+    result is the share of each draw's blocks for which the sampler fell back.
     """
     batch, length = tokens.shape
-    hidden, trunks = model.extend(model.empty_caches(batch, length // model.block_size), tokens)
+    count = length // model.block_size
+    hidden, trunks = model.extend(model.empty_caches(batch, count), tokens)
+    groups = -(-count * sampler.draws_at_once(model) // _DRAWS_AT_ONCE)
+    group = -(-count // groups)
+    positions = np.arange(-(-count // group) * group).reshape(-1, group) % count
 
-    def one_sample(number: Array) -> Array:
-        def draw(hidden: Array, key: Array, depth: int) -> Array:
-            return model.draw(hidden, jax.random.fold_in(key, number * ORDERS + depth), 1)[0]
+    def draw_row(states: Array, key: Array, stream: Array) -> Any:
+        own_keys = jax.random.split(jax.random.fold_in(key, stream), count)
+        draw = jax.vmap(functools.partial(sampler, model))
+        drawn = lax.map(lambda at: draw(states[at], own_keys[at]), positions)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], drawn)
 
+    def one_sample(number: Array) -> tuple[Array, Array]:
         states, branches = hidden, tuple(map(Branches, trunks))
-        blocks: list[Array] = []
+        drawn: list[Any] = []
         for depth in range(-(-ORDERS // model.block_size)):
-            if blocks:
-                states, branches = model.extend(branches, blocks[-1].reshape(batch, length))
-            blocks.append(jax.vmap(draw, (0, 0, None))(states, keys, depth))
-        return jnp.concatenate(blocks, -1)[..., :ORDERS]
+            if drawn:
+                states, branches = model.extend(branches, drawn[-1].value.reshape(batch, length))
+            drawn.append(jax.vmap(draw_row, (0, 0, None))(states, keys, number * ORDERS + depth))
+        blocks = jnp.concatenate([sample.value for sample in drawn], -1)
+        return blocks[..., :ORDERS], jnp.stack([sample.fell_back for sample in drawn]).mean(0)
 
     return lax.map(one_sample, jnp.arange(samples))
 
 
-@functools.partial(jax.jit, static_argnames=("samples", "pad"))
+@functools.partial(jax.jit, static_argnames=("samples", "sampler", "pad"))
 def _score(
-    model: LanguageModel, key: Array, windows: Array, numbers: Array, *, samples: int, pad: int
+    model: LanguageModel,
+    key: Array,
+    windows: Array,
+    numbers: Array,
+    *,
+    samples: int,
+    sampler: Sampler,
+    pad: int,
 ) -> tuple[Array, Array]:
+    """Each window's sums of accuracy, collisions and fallbacks, and its counts, by n-gram order."""
     windows = split_batch(windows)
     prefixes, size = windows[:, :-ORDERS], model.block_size
     targets = windows[:, np.arange(size, prefixes.shape[1] + 1, size)[:, None] + np.arange(ORDERS)]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-    scores = brier(continuations(model, jnp.maximum(prefixes, 0), keys, samples), targets)
-    counted = jnp.cumprod((targets != IGNORED) & (targets != pad), -1)
-    return constrain((scores * counted).sum(1)), constrain(counted.sum(1))
+    drawn, fell_back = continuations(model, unmarked(prefixes), keys, samples, sampler)
+    fallbacks = jnp.broadcast_to(fell_back.mean(0)[..., None], targets.shape)
+    rates = jnp.stack([*match_rates(drawn, targets), fallbacks], 1)
+    counted = jnp.cumprod((targets >= 0) & (targets != pad), -1)
+    return constrain((rates * counted[:, None]).sum(2)), constrain(counted.sum(1))
+
+
+def _windows(
+    model: LanguageModel, tokenizer: Tokenizer, tokens: np.ndarray, protocol: Protocol, offset: int
+) -> np.ndarray:
+    """Windows whose blocks start `offset` tokens after the text's own, as a prompt's would."""
+    size, filler = model.block_size, tokenizer.filler(model.packing)
+    stride, lead = protocol.window - size, -offset % size
+    if (pairs := pair_windows(tokens, tokenizer, protocol, size, model.packing)) is not None:
+        if offset:
+            raise InputError("A completion always starts a block. Leave out --every-offset.")
+        longer = np.pad(pairs, [(0, 0), (0, ORDERS)], constant_values=IGNORED)
+        return longer[:, : stride + ORDERS]
+    stream = pack(tokens, model.packing, size, eos=tokenizer.eos, pad=tokenizer.pad, lead=lead)
+    count = max(-(-(len(stream) - size) // stride), 1)
+    windows = cut(stream, stride + ORDERS, stride, min(count, protocol.max_windows or count)).copy()
+    windows[:, :lead] = filler
+    return windows
 
 
 def evaluate_language_model(
-    model: LanguageModel, tokenizer: Tokenizer, tokens: np.ndarray, protocol: Protocol
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    tokens: np.ndarray,
+    protocol: Protocol,
+    sampler: Sampler | None = None,
 ) -> dict[str, Any]:
     """Scores the start of every block but the first, in percent.
 
     Windows overlap by a block, since a window's first block is only context.
     """
-    size = model.block_size
+    size, sampler = model.block_size, sampler or Sampler()
     require_window(protocol.window, size, model.context)
-    stream = pack(tokens, model.packing, size, eos=tokenizer.eos, pad=tokenizer.pad)
-    stride = protocol.window - size
-    count = -(-(len(stream) - size) // stride)
-    too_short = InputError(
-        f"The data's {len(tokens)} tokens hold no {ORDERS}-gram after a first block of {size}."
-    )
-    if count < 1:
-        raise too_short
-    windows = cut(stream, stride + ORDERS, stride, min(count, protocol.max_windows or count))
-    score = functools.partial(
-        _score, model, jax.random.key(protocol.seed), samples=protocol.samples, pad=tokenizer.pad
-    )
-    sums, counts = score_windows(score, windows, protocol.batch_size)
-    if not counts.sum(0).all():
-        raise too_short
-    mean, stderr = mean_and_stderr(sums, counts)
-    return {
-        "brier": (100 * mean).tolist(),
-        "brier_stderr": [None] * ORDERS if stderr is None else (100 * stderr).tolist(),
-        "brier_lm": brier_lm(mean),
-        "positions": int(counts[:, 0].sum()),
-        "windows": len(windows),
+    sampler.check(model)
+    options = {"samples": protocol.samples, "sampler": sampler, "pad": tokenizer.pad}
+    scored = []
+    for offset in range(size if protocol.every_offset else 1):
+        key = jax.random.fold_in(jax.random.key(protocol.seed), offset)
+        windows = _windows(model, tokenizer, tokens, protocol, offset)
+        score = functools.partial(_score, model, key, **options)
+        scored.append(score_windows(score, windows, protocol.batch_size))
+        if not scored[-1][1].sum(0).all():
+            raise InputError(
+                f"The data's {len(tokens)} tokens hold no 4-gram after a first block of {size}."
+            )
+    # The i-th windows of all offsets share their text, so they make one independent unit.
+    sums, counts = map(_add_ragged, zip(*scored, strict=True))
+    result = _summary(sums, counts)
+    if protocol.every_offset:
+        result["offsets"] = [_summary(*parts, composite=False) for parts in scored]
+    return result | {
+        "windows": len(sums),
         "window": protocol.window,
         "samples": protocol.samples,
         "block_size": size,
+        "temperature": sampler.temperature,
+    }
+
+
+def _add_ragged(parts: tuple[np.ndarray, ...]) -> np.ndarray:
+    total = np.zeros_like(max(parts, key=len))
+    for part in parts:
+        total[: len(part)] += part
+    return total
+
+
+def _summary(sums: np.ndarray, counts: np.ndarray, composite: bool = True) -> dict[str, Any]:
+    accuracy, collision, fallbacks = sums.sum(0) / counts.sum(0)
+    mean, stderr = mean_and_stderr(2 * sums[:, 0] - sums[:, 1], counts)
+    return {
+        "brier": (100 * mean).tolist(),
+        "brier_stderr": [None] * ORDERS if stderr is None else (100 * stderr).tolist(),
+        **({"brier_lm": brier_lm(mean)} if composite else {}),
+        "accuracy": accuracy.tolist(),
+        "collision": collision.tolist(),
+        "fallback_rate": float(fallbacks[0]),
+        "positions": int(counts[:, 0].sum()),
     }

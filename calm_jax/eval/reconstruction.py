@@ -1,51 +1,83 @@
-"""How many tokens survive an autoencoder."""
+"""How many tokens survive an autoencoder, and what its latent space is like."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from calm_jax.core.sharding import constrain, split_batch
-from calm_jax.eval.windows import IGNORED, Protocol, cut, score_windows
+from calm_jax.eval.windows import Protocol, cut, pair_windows, score_windows
 from calm_jax.models import Autoencoder
-from calm_jax.models.base import require_whole_blocks
+from calm_jax.models.base import into_blocks, require_whole_blocks
 from calm_jax.text.packing import pack
+from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
 
+NOISE_LEVELS = 0.25, 0.5, 1.0
 
-@functools.partial(jax.jit, static_argnames="pad")
+_COLLAPSED = 0.01  # nats of mean KL, below which a dimension is as good as the prior
+
+
+@functools.partial(jax.jit, static_argnames=("pad", "levels"))
 def _score(
-    model: Autoencoder, key: Array, windows: Array, numbers: Array, *, pad: int
-) -> tuple[Array, Array]:
+    model: Autoencoder,
+    key: Array,
+    windows: Array,
+    numbers: Array,
+    *,
+    pad: int,
+    levels: tuple[float, ...],
+) -> Any:
     windows = split_batch(windows)
-    mean, log_std = model.encode(jnp.maximum(windows, 0))
-    noise = jax.vmap(lambda n: jax.random.normal(jax.random.fold_in(key, n), mean.shape[1:]))(
-        numbers
+    mean, log_std = model.encode(unmarked(windows))
+    std, keys = jnp.exp(log_std), jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+    noise = jax.vmap(lambda key: jax.random.normal(key, mean.shape[1:]))(keys)
+    blocks = into_blocks(windows, model.config.block_size)
+    counted = (blocks >= 0) & (blocks != pad)
+    correct = lax.map(
+        lambda latents: ((model.decode(latents) == blocks) & counted).sum((1, 2)),
+        jnp.stack([mean + scale * noise for scale in (0, std, *levels)]),
     )
-    decoded = model.decode(jnp.stack([mean, mean + jnp.exp(log_std) * noise], 1))
-    counted = ((windows != IGNORED) & (windows != pad))[:, None]
-    correct = decoded.reshape(len(windows), 2, -1) == windows[:, None]
-    return constrain((correct & counted).sum(-1)), constrain(counted.sum(-1))
+    kl, used = (mean**2 + std**2 - 1) / 2 - log_std, counted.any(-1, keepdims=True)
+    sums = correct.T, counted.sum((1, 2)), (std * used).sum(1), (kl * used).sum(1), used.sum(1)
+    return jax.tree.map(constrain, sums)
 
 
 def evaluate_autoencoder(
-    model: Autoencoder, tokenizer: Tokenizer, tokens: np.ndarray, protocol: Protocol
+    model: Autoencoder,
+    tokenizer: Tokenizer,
+    tokens: np.ndarray,
+    protocol: Protocol,
+    noise_levels: Sequence[float] = (),
 ) -> dict[str, Any]:
-    """The share of tokens decoded correctly from the posterior's mean, and from a draw of it."""
+    """The share of tokens decoded correctly, and statistics of the posterior.
+
+    They are decoded from the mean, from a draw, and from the mean plus noise of each level.
+    """
     size, window = model.config.block_size, protocol.window
     require_whole_blocks(window, size, "The window")
-    stream = pack(tokens, "documents", size, eos=tokenizer.eos, pad=tokenizer.pad)
-    count = -(-len(stream) // window)
-    windows = cut(stream, window, window, min(count, protocol.max_windows or count))
-    score = functools.partial(_score, model, jax.random.key(protocol.seed), pad=tokenizer.pad)
-    correct, counts = score_windows(score, windows, protocol.batch_size)
-    from_mean, from_draw = (correct.sum(0) / counts.sum()).tolist()
+    if (windows := pair_windows(tokens, tokenizer, protocol, size, "documents")) is None:
+        stream = pack(tokens, "documents", size, eos=tokenizer.eos, pad=tokenizer.pad)
+        count = -(-len(stream) // window)
+        windows = cut(stream, window, window, min(count, protocol.max_windows or count))
+    key, levels = jax.random.key(protocol.seed), tuple(noise_levels)
+    score = functools.partial(_score, model, key, pad=tokenizer.pad, levels=levels)
+    totals = (part.sum(0) for part in score_windows(score, windows, protocol.batch_size))
+    correct, counted, std, kl, blocks = totals
+    from_mean, from_draw, *under_noise = (correct / counted).tolist()
     return {
         "reconstruction_accuracy": from_mean,
         "sampled_reconstruction_accuracy": from_draw,
-        "tokens": int(counts.sum()),
+        "accuracy_under_noise": dict(zip(map(str, levels), under_noise, strict=True)),
+        "std": float(np.mean(std / blocks)),
+        "kl": float(np.sum(kl / blocks)),
+        "collapsed_dimensions": int(np.sum(kl / blocks < _COLLAPSED)),
+        "latent_size": model.config.latent_size,
+        "tokens": int(counted),
         "windows": len(windows),
     }

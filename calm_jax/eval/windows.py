@@ -8,8 +8,9 @@ import numpy as np
 
 from calm_jax.core.sharding import shards
 from calm_jax.progress import progress
-
-IGNORED = -1  # in place of a token that is padding, or lies past the end
+from calm_jax.text.packing import Packing
+from calm_jax.text.pairs import IGNORED, lay_out_pairs
+from calm_jax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class Protocol:
     max_windows: int | None = None
     batch_size: int = 8
     seed: int = 0
+    every_offset: bool = False
 
     @property
     def tokens_needed(self) -> int | None:
@@ -33,11 +35,21 @@ def cut(stream: np.ndarray, length: int, stride: int, count: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(padded, length)[::stride][:count]
 
 
+def pair_windows(
+    tokens: np.ndarray, tokenizer: Tokenizer, protocol: Protocol, block_size: int, packing: Packing
+) -> np.ndarray | None:
+    """The windows of `tokens` if they are pairs, which alone have pad tokens in their stream."""
+    if tokenizer.pad not in tokens:
+        return None
+    specials = {"eos": tokenizer.eos, "pad": tokenizer.pad, "filler": tokenizer.filler(packing)}
+    return lay_out_pairs(tokens, protocol.window, block_size, **specials)[: protocol.max_windows]
+
+
 def score_windows(
-    score: Callable[[np.ndarray, np.ndarray], tuple[jax.Array, jax.Array]],
+    score: Callable[[np.ndarray, np.ndarray], tuple[jax.Array, ...]],
     windows: np.ndarray,
     batch_size: int,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> list[np.ndarray]:
     """The sums and counts that `score(windows, their numbers)` gives for each window."""
     batch_size = min(batch_size, len(windows))
     batch_size += -batch_size % shards(jax.sharding.get_abstract_mesh(), "batch")
@@ -48,8 +60,7 @@ def score_windows(
             numbers = np.minimum(np.arange(first, first + batch_size), len(windows) - 1)
             results.append(jax.device_get(score(windows[numbers], numbers)))
             advance(min(batch_size, len(windows) - first))
-    sums, counts = (np.concatenate(parts)[: len(windows)] for parts in zip(*results, strict=True))
-    return sums.astype(np.float64), counts.astype(np.int64)
+    return [np.concatenate(p, dtype=np.float64)[: len(windows)] for p in zip(*results, strict=True)]
 
 
 def mean_and_stderr(sums: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

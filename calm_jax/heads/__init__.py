@@ -1,8 +1,18 @@
 """Generative heads: from a backbone state to the next block's latent vector."""
 
-from calm_jax.heads.base import Head, HeadConfig
+from calm_jax.heads.base import HEADS, Head, HeadConfig
+from calm_jax.heads.diffusion import DiffusionHead, DiffusionHeadConfig
 from calm_jax.heads.energy import EnergyHead, EnergyHeadConfig
+from calm_jax.heads.flow import FlowHead, FlowHeadConfig
 
-HEADS: dict[str, type[HeadConfig]] = {config.kind: config for config in [EnergyHeadConfig]}
-
-__all__ = ["HEADS", "EnergyHead", "EnergyHeadConfig", "Head", "HeadConfig"]
+__all__ = [
+    "HEADS",
+    "DiffusionHead",
+    "DiffusionHeadConfig",
+    "EnergyHead",
+    "EnergyHeadConfig",
+    "FlowHead",
+    "FlowHeadConfig",
+    "Head",
+    "HeadConfig",
+]

@@ -1,1 +1,1 @@
-"""Stored models: our runs, and checkpoints in the original's format."""
+"""Stored models: our runs, and checkpoints in the original's format and Hugging Face's."""

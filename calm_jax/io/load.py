@@ -1,6 +1,8 @@
 """One entry point for every stored model."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,10 +13,16 @@ from calm_jax.core.sharding import shardings
 from calm_jax.core.trees import with_arrays
 from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
-from calm_jax.io import original, run
+from calm_jax.io import huggingface, llama, original, run
 from calm_jax.io.stored import Stored, abstract_model
 from calm_jax.paths import Path, PathLike, as_path, is_file
-from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.storage import read_json
+from calm_jax.text import hub
+from calm_jax.text.tokenizer import FILES, Tokenizer
+
+_READERS = {
+    name: module.read for module in (original, huggingface) for name in module.ARCHITECTURES
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Loaded:
     """A model ready for inference.
 
     Attributes:
-        model: An `Autoencoder` or a `Calm`.
+        model: An `Autoencoder`, a `Calm` or a `Transformer`.
         tokenizer: The tokenizer that it trained with.
         window: The tokens in a training window, where the checkpoint records that.
     """
@@ -32,23 +40,53 @@ class Loaded:
     window: int | None
 
 
-def load(path: PathLike, *, dtype: DTypeLike | None = None) -> Loaded:
-    """Loads a run's last checkpoint, `RUN/checkpoints/STEP`, or one in the original's format.
+def load(
+    path: PathLike, *, dtype: DTypeLike | None = None, sampling_steps: int | None = None
+) -> Loaded:
+    """Loads a model without PyTorch, and without running any code in its checkpoint.
 
-    Neither needs PyTorch, and no code in a checkpoint is run. Under `jax.set_mesh`, the weights
-    are placed on that mesh.
+    Under `jax.set_mesh`, the weights are placed on that mesh.
 
     Args:
+        path: A run (its last checkpoint), `RUN/checkpoints/STEP`, a folder in the original's format
+            or Hugging Face's, or OWNER/NAME on Hugging Face.
         dtype: For weights and computation. By default float32 on a CPU, and bfloat16 elsewhere.
+        sampling_steps: For a flow or diffusion head, in place of the number that it has stored.
     """
-    folder, dtype = as_path(path), compute_dtype(dtype)
-    stored = read_stored(folder)
-    arrays = {name: np.asarray(array, dtype, "C") for name, array in stored.arrays.items()}
-    model = with_arrays(abstract_model(stored.config, stored.autoencoder, dtype), arrays)
-    tokenizer = Tokenizer.open(model_folder(folder))
-    model, mesh = model.unstacked(), jax.sharding.get_mesh()
-    placed = jax.device_put(model, None if mesh.empty else shardings(mesh, model))
+    folder, dtype = locate(path), compute_dtype(dtype)
+    stored, tokenizer = read_stored(folder), Tokenizer.open(model_folder(folder))
+    config = stored.config
+    if config.vocab_size < tokenizer.rows_needed(config.block_size):
+        raise InputError(
+            f"{path} has {config.vocab_size} embeddings, and its tokenizer needs "
+            f"{tokenizer.vocab_size}, with an EOS and a pad token."
+        )
+    if sampling_steps is not None:
+        if not hasattr(getattr(config, "head", None), "sampling_steps"):
+            raise InputError("--sampling-steps is for a model with a flow or diffusion head.")
+        head = dataclasses.replace(config.head, sampling_steps=sampling_steps)
+        config = dataclasses.replace(config, head=head)
+    model = with_arrays(
+        abstract_model(config, stored.autoencoder, dtype), stored.arrays
+    ).unstacked()
+    mesh = jax.sharding.get_mesh()
+
+    def place(array: Any, sharding: Any = None) -> jax.Array:
+        return jax.device_put(np.asarray(array, dtype, "C"), sharding)
+
+    placed = jax.tree.map(place, model, *([] if mesh.empty else [shardings(mesh, model)]))
     return Loaded(placed, tokenizer, stored.window)
+
+
+def locate(name: PathLike) -> Path:
+    """The model's path, after downloading it if it is a name on Hugging Face."""
+    if (path := as_path(name)).exists() or not hub.is_name(path):
+        return path
+    _reader(hub.download(str(path), [llama.CONFIG_NAME]), str(path))  # refuse before the weights
+    folder = hub.download(str(path), [*FILES, "model*.safetensors", "model.safetensors.index.json"])
+    if not any(folder.glob("model*.safetensors")):
+        hub.download(str(path), ["pytorch_model*.bin", "pytorch_model.bin.index.json"])
+    return folder
 
 
 def model_folder(path: Path) -> Path:
@@ -60,7 +98,7 @@ def model_folder(path: Path) -> Path:
         and run.MANIFEST.is_in(run_folder)
     ):
         return run_folder
-    marks = run.MANIFEST.name, original.CONFIG_NAME
+    marks = run.MANIFEST.name, llama.CONFIG_NAME
     if any(is_file(path / mark) for mark in marks):
         return path
     inside = sorted(str(file.parent) for mark in marks for file in path.glob(f"*/{mark}"))
@@ -73,4 +111,17 @@ def read_stored(path: Path) -> Stored:
     folder = model_folder(path)
     if run.MANIFEST.is_in(folder):
         return run.read_run(folder, None if folder == path else int(path.name))
-    return original.read_original(folder)
+    return _reader(folder, str(folder))()
+
+
+def _reader(folder: Path, name: str) -> Callable[[], Stored]:
+    if not is_file(folder / llama.CONFIG_NAME):
+        raise InputError(f"The model {name} has no {llama.CONFIG_NAME}.")
+    settings = read_json(folder / llama.CONFIG_NAME)
+    if (architecture := llama.architecture(settings)) not in _READERS:
+        raise InputError(
+            f"{name} has the architecture {architecture}. "
+            f"These can be loaded: {', '.join(_READERS)}."
+        )
+    llama.require_supported(settings, name)
+    return functools.partial(_READERS[architecture], folder, settings)

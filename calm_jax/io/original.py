@@ -1,209 +1,196 @@
-"""Checkpoints of the authors' PyTorch release, translated to our configs and names."""
+"""Checkpoints of the authors' PyTorch release, read and written."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from calm_jax.config import from_dict
 from calm_jax.errors import InputError
-from calm_jax.io.stored import Stored
+from calm_jax.io import llama
+from calm_jax.io.naming import LLAMA, Renames, Tensors, from_torch, to_torch
+from calm_jax.io.stored import Checkpoint, Stored, array_shapes
 from calm_jax.io.tensors import read_tensors
 from calm_jax.models import AutoencoderConfig, CalmConfig
-from calm_jax.paths import Path
-from calm_jax.storage import read_json
+from calm_jax.paths import Path, absolute
 
-Tensors = dict[str, np.ndarray]
+# Our key → theirs. The original ignores `packing` and `ae_rms_norm_eps`, which only we write.
+_DENOISER = {"blocks": "num_mlp_layers", "samples": "num_samples"}
+_HEADS = {
+    "EnergyTransformer": ("energy", _DENOISER | {"noise_size": "noise_size", "alpha": "beta"}),
+    "FlowTransformer": ("flow", _DENOISER),
+    "DiffusionTransformer": ("diffusion", _DENOISER),
+}
+_SIZES = {"vocab_size": "vocab_size", "block_size": "patch_size", "latent_size": "latent_size"}
+_LAYERS = {
+    "width": "hidden_size",
+    "feed_forward": "intermediate_size",
+    "encoder_layers": "num_encoder_layers",
+    "decoder_layers": "num_decoder_layers",
+}
+_RECIPE = {
+    "token_dropout": "ae_dropout",
+    "latent_dropout": "ae_dropout",
+    "kl_weight": "kl_weight",
+    "kl_floor": "kl_clamp",
+    "norm_eps": "rms_norm_eps",
+}
 
-CONFIG_NAME = "config.json"
+ARCHITECTURES = "Autoencoder", *_HEADS
 
 # Tied and duplicated tensors may be stored under either name or both.
 _ALIASES = {
     "mlp_generator.": "generative_head.",
     "decoder.lm_head_weight": "encoder.embed_tokens.weight",
 }
-_REQUIRED = {"hidden_act": "silu", "rope_scaling": None, "attention_bias": False, "mlp_bias": False}
-
-# Their module → ours, applied in order.
-_RENAMES = {
-    r"^ae_model\.": "autoencoder.",
-    r"(encoder|transformer)\.embed_tokens": "embedding",
-    r"squeeze_layer": "squeeze",
-    r"expand_layer": "expand",
-    r"hidden_to_latent": "to_latent",
-    r"latent_to_hidden": "from_latent",
-    r"input_layernorm": "attention_norm",
-    r"post_attention_layernorm": "mlp_norm",
-    r"layernorm": "norm",
-    r"self_attn\.q_proj": "attention.queries",
-    r"self_attn\.k_proj": "attention.keys",
-    r"self_attn\.v_proj": "attention.values",
-    r"self_attn\.o_proj": "attention.out",
-    r"(gate|up|down)_proj": r"\1",
-    r"^transformer\.": "backbone.",
-    r"^embed_proj\.0": "compressor.up",
-    r"^embed_proj\.2": "compressor.down",
-    r"^embed_proj\.3": "compressor.norm",
-    r"^generative_head\.": "head.",
-    r"noise_embd": "noise_in",
-    r"hidden_embd": "state_in",
-    r"norm_noise": "noise_norm",
-    r"norm_hidden": "state_norm",
-    r"final_layer\.in_ln": "out_norm",
-    r"final_layer\.linears\.0": "out_hidden",
-    r"final_layer\.linears\.2": "out",
-    r"mlp_blocks": "blocks",
-    r"in_ln": "norm",
-    r"linears\.2": "mix",
-    r"norm\.weight$": "norm.scale",
+_CALM: Renames = {
+    r"^embedding": "transformer.embed_tokens",
+    r"^backbone": "transformer",
+    r"^compressor\.up": "embed_proj.0",
+    r"^compressor\.down": "embed_proj.2",
+    r"^compressor\.norm": "embed_proj.3",
+    r"net\.time_in": "net.time_embed.mlp.0",
+    r"net\.time_out": "net.time_embed.mlp.2",
+    r"net\.state_in": "net.cond_embed",
+    r"net\.latent_in": "net.input_proj",
+    r"net\.blocks\.(\d+)\.up": r"net.blocks.\1.mlp.0",
+    r"net\.blocks\.(\d+)\.down": r"net.blocks.\1.mlp.2",
+    r"(blocks\.\d+)\.norm": r"\1.in_ln",
+    r"net\.blocks": "net.res_blocks",
+    r"net\.out_modulation": "net.final_layer.modulation",
+    r"\.modulation": ".adaLN_modulation.1",
+    r"net\.out": "net.final_layer.linear",
+    r"noise_in": "noise_embd",
+    r"state_in": "hidden_embd",
+    r"noise_norm": "norm_noise",
+    r"state_norm": "norm_hidden",
+    r"from_sample\.weight": "linears.0.weight|0 0",
+    r"from_state\.weight": "linears.0.weight|0 1",
+    r"from_state": "linears.0",
+    r"\.mix\.": ".linears.2.",
+    r"(head\.blocks\.\d+)\.gate\.(\w+)": r"\1.linears.4.\2|-1 0",
+    r"(head\.blocks\.\d+)\.up\.(\w+)": r"\1.linears.4.\2|-1 1",
+    r"(head\.blocks\.\d+)\.down": r"\1.down_proj",
+    r"head\.blocks": "head.mlp_blocks",
+    r"head\.out_norm": "head.final_layer.in_ln",
+    r"head\.out_hidden": "head.final_layer.linears.0",
+    r"head\.out": "head.final_layer.linears.2",
+    r"^head": "generative_head",
+    r"^autoencoder": "ae_model",
 }
 
 
-def read_original(folder: Path) -> Stored:
-    settings = read_json(folder / CONFIG_NAME)
-    architecture = str((settings.get("architectures") or ["unnamed"])[0])
-    if architecture not in ("Autoencoder", "EnergyTransformer"):
-        raise InputError(
-            f"{folder} has the architecture {architecture}. "
-            "Autoencoder and EnergyTransformer can be loaded."
-        )
-    for key, supported in _REQUIRED.items():
-        if settings.get(key, supported) != supported:
-            raise InputError(
-                f"{folder} has {key} = {settings[key]}; only {supported} is supported."
-            )
-    tensors = read_tensors(folder)
-    try:
-        arrays = translate(tensors)
-        if architecture == "Autoencoder":
-            return Stored(_autoencoder_config(arrays, "", settings), None, arrays)
-        # `ae_path` is usually stale, and the checkpoint carries the autoencoder anyway.
-        autoencoder = _autoencoder_config(arrays, "autoencoder.", {})
-        return Stored(_calm_config(settings, arrays, autoencoder), autoencoder, arrays)
-    except KeyError as missing:
-        raise InputError(f"The checkpoint {folder} lacks {missing}.") from None
+def renames(config: AutoencoderConfig, inside_calm: bool) -> Renames:
+    def layer(match: re.Match[str]) -> str:
+        """The original numbers the layers of both stages together."""
+        side, stage, index = match.groups()
+        is_second = stage == ("block" if side == "encoder" else "token")
+        number = int(index) + is_second * getattr(config, f"{side}_layers") // 2
+        return f"{side}.{side}_layers.{number}"
+
+    autoencoder = {
+        r"(encoder|decoder)\.(token|block)_layers\.(\d+)": layer,
+        r"(coder_layers\.\d+)\.norm": r"\1.layernorm",
+        r"(^|\.)embedding": r"\1encoder.embed_tokens",
+        r"\.(squeeze|expand)": r".\1_layer",
+        r"to_latent": "hidden_to_latent",
+        r"from_latent": "latent_to_hidden",
+    }
+    return {**(_CALM if inside_calm else {}), **autoencoder, **LLAMA}
 
 
-def translate(tensors: Mapping[str, np.ndarray]) -> Tensors:
-    """Tensors, or their gradients, under our names and in our layout."""
-    canonical = {}
-    for name, tensor in tensors.items():
+def read(folder: Path, settings: dict[str, Any]) -> Stored:
+    tensors = {}
+    for name, tensor in read_tensors(folder).items():
         for alias, primary in _ALIASES.items():
             name = name.replace(alias, primary)
-        if not name.endswith("rotary_emb.inv_freq"):
-            canonical[name] = tensor
-    arrays = {}
-    for name, tensor in _split_stages(canonical).items():
-        for theirs, ours in _RENAMES.items():
-            name = re.sub(theirs, ours, name)
-        is_linear = tensor.ndim == 2 and not name.endswith("embedding.weight")
-        arrays.update(_split_fused(name, tensor.T if is_linear else tensor))
-    return _stack_layers(arrays)
-
-
-def _split_stages(tensors: Tensors) -> Tensors:
-    """Names the two halves of the autoencoder's layers. The original never runs an odd last one."""
-    stages = {"encoder": ("token", "block"), "decoder": ("block", "token")}
-    for side, (first, second) in stages.items():
-        pattern = re.compile(rf"{side}_layers\.(\d+)")
-        half = len({m[1] for name in tensors if (m := pattern.search(name))}) // 2
-        renamed = {}
-        for name, tensor in tensors.items():
-            if not (match := pattern.search(name)):
-                renamed[name] = tensor
-            elif (index := int(match[1])) < 2 * half:
-                stage = first if index < half else second
-                renamed[pattern.sub(f"{stage}_layers.{index % half}", name)] = tensor
-        tensors = renamed
-    return tensors
-
-
-def _split_fused(name: str, array: np.ndarray) -> Tensors:
-    """A head block's two double-width linear maps, as our four square ones."""
-    block, _, part = name.partition(".linears.")
-    if part == "0.bias":
-        return {f"{block}.from_state.bias": array}
-    if part == "0.weight":
-        halves, axis = ("from_sample.weight", "from_state.weight"), 0
-    elif part.startswith("4."):
-        halves, axis = (f"gate{part[1:]}", f"up{part[1:]}"), -1
+        tensors[name] = tensor
+    config: Any
+    if (architecture := llama.architecture(settings)) == "Autoencoder":
+        config, frozen = _autoencoder_config(tensors, "", llama.ours(settings, _RECIPE)), None
     else:
-        return {name: array}
-    parts = np.array_split(array, 2, axis)
-    return {f"{block}.{half}": part for half, part in zip(halves, parts, strict=True)}
+        # `ae_path` is usually stale, and the checkpoint carries the autoencoder anyway.
+        recipe = llama.ours(settings, {"norm_eps": "ae_rms_norm_eps"})
+        frozen, (kind, keys) = (
+            _autoencoder_config(tensors, "ae_model.", recipe),
+            _HEADS[architecture],
+        )
+        raw = {
+            **{key: getattr(frozen, key) for key in _SIZES},
+            "packing": settings.get("packing", "paper"),
+            "backbone": llama.read_backbone(settings, folder),
+            "head": {"kind": kind, **llama.ours(settings, keys)},
+        }
+        config = from_dict(CalmConfig, raw)
+    table = renames(frozen or config, inside_calm=frozen is not None)
+    never_run = r".*coder_layers\..*"  # an odd last layer
+    return Stored(
+        config, frozen, from_torch(tensors, array_shapes(config, frozen), table, never_run)
+    )
 
 
-def _stack_layers(arrays: Tensors) -> Tensors:
-    layers: dict[str, dict[int, np.ndarray]] = {}
-    rest = {}
-    for name, array in arrays.items():
-        if match := re.fullmatch(r"backbone\.layers\.(\d+)\.(.+)", name):
-            layers.setdefault(f"backbone.layers.{match[2]}", {})[int(match[1])] = array
-        else:
-            rest[name] = array
-    return rest | {name: np.stack([a[i] for i in sorted(a)]) for name, a in layers.items()}
-
-
-def _pick(settings: Mapping[str, Any], **ours_from_theirs: str) -> dict[str, Any]:
-    return {
-        ours: settings[theirs] for ours, theirs in ours_from_theirs.items() if theirs in settings
-    }
-
-
-def _autoencoder_config(
-    arrays: Tensors, prefix: str, settings: dict[str, Any]
-) -> AutoencoderConfig:
+def _autoencoder_config(tensors: Tensors, prefix: str, recipe: dict[str, Any]) -> AutoencoderConfig:
     """The sizes come from the tensors, since a CALM checkpoint has no config for them."""
-    vocab_size, width = arrays[f"{prefix}embedding.weight"].shape
-    gates = [name for name in arrays if name.startswith(prefix) and "mlp.gate" in name]
+
+    def shape(name: str) -> tuple[int, ...]:
+        if prefix + name not in tensors or tensors[prefix + name].ndim != 2:
+            raise InputError(f"The weights lack the matrix {prefix}{name}.")
+        return tensors[prefix + name].shape
+
+    vocab_size, width = shape("encoder.embed_tokens.weight")
+    gates = [name for name in tensors if re.search(r"coder_layers\.\d+\.mlp\.gate_proj", name)]
     sizes = {
         "vocab_size": vocab_size,
         "width": width,
-        "block_size": len(arrays[f"{prefix}encoder.squeeze.weight"]) // width,
-        "latent_size": len(arrays[f"{prefix}decoder.from_latent.weight"]),
-        "feed_forward": arrays[gates[0]].shape[1] if gates else width,
-        "encoder_layers": sum(name.startswith(f"{prefix}encoder.") for name in gates),
-        "decoder_layers": sum(name.startswith(f"{prefix}decoder.") for name in gates),
+        "block_size": shape("encoder.squeeze_layer.weight")[1] // width,
+        "latent_size": shape("decoder.latent_to_hidden.weight")[1],
+        "feed_forward": len(tensors[gates[0]]) if gates else width,
+        "encoder_layers": sum("encoder_layers" in name for name in gates) // 2 * 2,
+        "decoder_layers": sum("decoder_layers" in name for name in gates) // 2 * 2,
     }
-    recipe = _pick(
-        settings,
-        token_dropout="ae_dropout",
-        latent_dropout="ae_dropout",
-        kl_weight="kl_weight",
-        kl_floor="kl_clamp",
-        norm_eps="rms_norm_eps",
-    )
     return from_dict(AutoencoderConfig, sizes | recipe)
 
 
-def _calm_config(
-    settings: dict[str, Any], arrays: Tensors, autoencoder: AutoencoderConfig
-) -> CalmConfig:
-    backbone = _pick(
-        settings,
-        layers="num_hidden_layers",
-        width="hidden_size",
-        feed_forward="intermediate_size",
-        kv_heads="num_key_value_heads",
-        max_positions="max_position_embeddings",
-        rope_theta="rope_theta",
-        norm_eps="rms_norm_eps",
-    )
-    head = _pick(
-        settings,
-        blocks="num_mlp_layers",
-        noise_size="noise_size",
-        samples="num_samples",
-        alpha="beta",
-    )
-    config = {
-        "vocab_size": len(arrays["embedding.weight"]),
-        "block_size": autoencoder.block_size,
-        "latent_size": autoencoder.latent_size,
-        "packing": "paper",
-        # No tensor's shape would expose a wrong number of heads, so it has no default.
-        "backbone": backbone | {"heads": settings["num_attention_heads"]},
-        "head": head | {"kind": "energy"},
+def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
+    """A CALM model comes with its autoencoder, which the original opens at `ae_path`."""
+    config, frozen = stored.config, stored.autoencoder
+    if isinstance(config, AutoencoderConfig):
+        settings = llama.theirs(config, _SIZES | _LAYERS | _RECIPE) | {"hidden_act": "silu"}
+        tensors = to_torch(stored.arrays, renames(config, inside_calm=False))
+        tensors["decoder.lm_head_weight"] = tensors["encoder.embed_tokens.weight"]
+        return {out: Checkpoint({"architectures": ["Autoencoder"], **settings}, tensors)}
+    if frozen is None:
+        raise InputError("The original's format has no place for a token model. Use --format hf.")
+    architecture = _architecture(config)
+    settings = {
+        "architectures": [architecture],
+        **llama.theirs(config, _SIZES | {"packing": "packing"}),
+        **llama.write_backbone(config.backbone),
+        **llama.theirs(config.head, _HEADS[architecture][1]),
+        "ae_path": str(absolute(out / "autoencoder")),
+        "ae_rms_norm_eps": frozen.norm_eps,
     }
-    return from_dict(CalmConfig, config)
+    del settings["head_dim"]
+    tensors = to_torch(stored.arrays, renames(frozen, inside_calm=True))
+    tensors["ae_model.decoder.lm_head_weight"] = tensors["ae_model.encoder.embed_tokens.weight"]
+    if config.head.kind == "energy":
+        head = [name for name in tensors if name.startswith("generative_head.")]
+        tensors |= {n.replace("generative_head", "mlp_generator"): tensors[n] for n in head}
+    inner = {
+        n.partition(".")[2]: a for n, a in stored.arrays.items() if n.startswith("autoencoder.")
+    }
+    autoencoder = write(Stored(frozen, None, inner), out / "autoencoder")
+    return autoencoder | {out: Checkpoint(settings, tensors)}
+
+
+def _architecture(config: CalmConfig) -> str:
+    backbone = config.backbone
+    names = [name for name, (kind, _) in _HEADS.items() if kind == config.head.kind]
+    lacking = {
+        f"head.kind={config.head.kind}": not names,
+        f"input={config.input}": config.input != "discrete",
+        "qkv_bias": backbone.qkv_bias,
+        "qk_norm": backbone.qk_norm,
+        "head_size": backbone.channels * backbone.heads != backbone.width,
+    }
+    if found := [what for what, is_used in lacking.items() if is_used]:
+        raise InputError(f"This model has {found[0]}, which the original's code cannot run.")
+    return names[0]

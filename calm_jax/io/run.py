@@ -2,12 +2,9 @@
 
 import warnings
 
-import jax.numpy as jnp
-
 from calm_jax.config import from_dict
-from calm_jax.core.trees import named_arrays
 from calm_jax.errors import InputError
-from calm_jax.io.stored import Stored, abstract_model
+from calm_jax.io.stored import Stored, array_shapes
 from calm_jax.models import MODELS, AutoencoderConfig
 from calm_jax.paths import Path, is_folder
 from calm_jax.storage import Manifest
@@ -15,6 +12,7 @@ from calm_jax.storage import Manifest
 MANIFEST = Manifest("calm-run.json", version=1)
 CHECKPOINTS, EVENTS, CONFIG = "checkpoints", "tensorboard", "config.yaml"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+PREPARED_PREFIX = "data-"  # of the folders in a run that hold its `tfds:` inputs
 
 
 def read_run(folder: Path, step: int | None = None) -> Stored:
@@ -33,6 +31,6 @@ def read_run(folder: Path, step: int | None = None) -> Stored:
     config = from_dict(MODELS[model["kind"]], model)
     frozen = manifest["autoencoder"]
     autoencoder = from_dict(AutoencoderConfig, frozen["config"]) if frozen else None
-    shapes = named_arrays(abstract_model(config, autoencoder, jnp.float32))
+    shapes = array_shapes(config, autoencoder)
     arrays = checkpoints.restore(folder / CHECKPOINTS, step, "model", shapes)
     return Stored(config, autoencoder, arrays, manifest["config"]["data"]["window"])

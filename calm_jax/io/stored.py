@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from calm_jax.core.trees import named_arrays
 from calm_jax.models import AutoencoderConfig
 
 
@@ -14,6 +15,17 @@ class Stored(NamedTuple):
     autoencoder: AutoencoderConfig | None  # the config of the frozen one inside, if any
     arrays: dict[str, Any]
     window: int | None = None  # in training, if the format records it
+
+
+class Checkpoint(NamedTuple):
+    """What a folder in PyTorch's manner holds."""
+
+    settings: dict[str, Any]
+    tensors: dict[str, Any]
+
+
+def array_shapes(config: Any, autoencoder: AutoencoderConfig | None) -> dict[str, Any]:
+    return named_arrays(abstract_model(config, autoencoder, "float32"))
 
 
 def abstract_model(config: Any, autoencoder: AutoencoderConfig | None, dtype: DTypeLike) -> Any:

@@ -1,20 +1,32 @@
 """Causal attention with grouped KV heads and a rotary embedding."""
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from calm_jax.cache import AnyCache
 from calm_jax.kernels.attention import causal_attention
+from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import FAN_IN, FAN_OUT, Linear
+from calm_jax.layers.norms import RmsNorm
+
+
+def frequencies(config: BackboneConfig) -> np.ndarray:
+    """The angle by which each pair of channels turns from one position to the next."""
+    half = config.channels // 2
+    speeds = config.rope_theta ** -(np.arange(half) / half)
+    if scaling := config.rope_scaling:
+        turns = scaling.original_positions * speeds / (2 * np.pi)
+        speeds *= np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
+    return speeds.astype(np.float32)
 
 
 def rotate(
-    x: Float[Array, "batch n heads d"], positions: Int[Array, "#batch n"], theta: float
+    x: Float[Array, "batch n heads d"], positions: Int[Array, "#batch n"], speeds: np.ndarray
 ) -> Float[Array, "batch n heads d"]:
     """The rotary embedding, pairing channel j with j + d/2 as Hugging Face's Llama does."""
-    half = x.shape[-1] // 2
-    angles = positions[..., None, None] * theta ** (-jnp.arange(half) / half)
+    angles = positions[..., None, None] * speeds
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
@@ -23,26 +35,33 @@ def rotate(
 
 
 class Attention(nnx.Module):
-    def __init__(
-        self, width: int, heads: int, kv_heads: int, rope_theta: float, *, rngs: nnx.Rngs
-    ) -> None:
-        self.head_size = width // heads
-        self.rope_theta = rope_theta
-        self.queries = Linear(width, width, FAN_OUT, bias=False, rngs=rngs)
-        self.keys = Linear(width, kv_heads * self.head_size, FAN_OUT, bias=False, rngs=rngs)
-        self.values = Linear(width, kv_heads * self.head_size, FAN_OUT, bias=False, rngs=rngs)
-        self.out = Linear(width, width, FAN_IN, bias=False, rngs=rngs)
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
+        def projection(heads: int) -> Linear:
+            outputs = heads * config.channels
+            return Linear(config.width, outputs, FAN_OUT, bias=config.qkv_bias, rngs=rngs)
+
+        self.config = config
+        self.queries = projection(config.heads)
+        self.keys = projection(config.num_kv_heads)
+        self.values = projection(config.num_kv_heads)
+        inner = config.heads * config.channels
+        self.out = Linear(inner, config.width, FAN_IN, bias=False, rngs=rngs)
+        if config.qk_norm:
+            self.query_norm = RmsNorm(config.channels, config.norm_eps)
+            self.key_norm = RmsNorm(config.channels, config.norm_eps)
 
     def __call__(
         self, x: Float[Array, "batch n width"], cache: AnyCache | None = None
     ) -> tuple[Float[Array, "batch n width"], AnyCache | None]:
         batch, n, _ = x.shape
         q, k, v = (
-            project(x).reshape(batch, n, -1, self.head_size)
+            project(x).reshape(batch, n, -1, self.config.channels)
             for project in (self.queries, self.keys, self.values)
         )
+        if self.config.qk_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
         positions = jnp.arange(n)[None] if cache is None else cache.positions(n)
-        q, k = (rotate(y, positions, self.rope_theta) for y in (q, k))
+        q, k = (rotate(y, positions, frequencies(self.config)) for y in (q, k))
         if cache is None:
             mixed = causal_attention(q, k, v)
         else:

@@ -1,7 +1,6 @@
 """The Llama decoder, from input vectors to final states."""
 
 import copy
-import dataclasses
 from typing import Any, Self
 
 import chex
@@ -12,47 +11,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from calm_jax.cache import AnyCache, ExactCache
-from calm_jax.config import Config, Count, Positive
 from calm_jax.core.sharding import split_batch
-from calm_jax.errors import InputError
 from calm_jax.layers.attention import Attention
+from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import GatedMlp
 from calm_jax.layers.norms import RmsNorm
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BackboneConfig(Config):
-    """The defaults are CALM-M's."""
-
-    layers: Count = 16
-    width: Count = 1024
-    feed_forward: Count = 2752
-    heads: Count = 16
-    kv_heads: Count | None = None  # as many as `heads`
-    max_positions: Count = 2048
-    rope_theta: Positive = 10_000.0
-    norm_eps: Positive = 1e-6
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.width % (2 * self.heads):
-            raise InputError(
-                f"width ({self.width}) must split into heads ({self.heads}) of an even size."
-            )
-        if self.heads % self.num_kv_heads:
-            raise InputError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads}).")
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.kv_heads or self.heads
 
 
 class Layer(nnx.Module):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
         self.attention_norm = RmsNorm(config.width, config.norm_eps)
-        self.attention = Attention(
-            config.width, config.heads, config.num_kv_heads, config.rope_theta, rngs=rngs
-        )
+        self.attention = Attention(config, rngs=rngs)
         self.mlp_norm = RmsNorm(config.width, config.norm_eps)
         self.mlp = GatedMlp(config.width, config.feed_forward, rngs=rngs)
 
@@ -111,7 +80,7 @@ class Backbone(nnx.Module):
 
     def empty_caches(self, batch: int, capacity: int, dtype: DTypeLike) -> tuple[ExactCache, ...]:
         config = self.config
-        shape = batch, capacity, config.num_kv_heads, config.width // config.heads
+        shape = batch, capacity, config.num_kv_heads, config.channels
         return tuple(ExactCache.empty(shape, dtype) for _ in range(config.layers))
 
     def unstacked(self) -> Self:

@@ -15,7 +15,10 @@ INIT_STD = 0.02
 FAN_OUT, FAN_IN, PLAIN = ("width", "features"), ("features", "width"), ("width", None)
 
 
-def _normal(shape: tuple[int, int], axes: Axes, std: float, rngs: nnx.Rngs) -> Weight:
+def _initial(shape: tuple[int, int], axes: Axes, std: float | None, rngs: nnx.Rngs) -> Weight:
+    """Normal with this `std`, or without one Xavier's uniform."""
+    if std is None:
+        return Dense(jax.nn.initializers.xavier_uniform()(rngs.params(), shape, jnp.float32), axes)
     return Dense(std * jax.random.normal(rngs.params(), shape, jnp.float32), axes)
 
 
@@ -27,10 +30,10 @@ class Linear(nnx.Module):
         axes: Axes = PLAIN,
         *,
         bias: bool = True,
-        std: float = INIT_STD,
+        std: float | None = INIT_STD,
         rngs: nnx.Rngs,
     ) -> None:
-        self.weight = _normal((inputs, outputs), axes, std, rngs)
+        self.weight = _initial((inputs, outputs), axes, std, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
@@ -42,7 +45,7 @@ class Embedding(nnx.Module):
     """Token vectors. Its `dtype` is the one in which the layers after it compute."""
 
     def __init__(self, vocab_size: int, width: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.weight = _normal((vocab_size, width), (None, "width"), INIT_STD, rngs)
+        self.weight = _initial((vocab_size, width), (None, "width"), INIT_STD, rngs)
         self.dtype = jnp.dtype(dtype)
 
     def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:

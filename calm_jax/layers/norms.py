@@ -10,6 +10,12 @@ def _unit_rms(x: Array, eps: float) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
 
 
+def standardize(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    """LayerNorm without parameters, in float32."""
+    wide = x.astype(jnp.float32)
+    return _unit_rms(wide - wide.mean(-1, keepdims=True), 1e-6)
+
+
 class RmsNorm(nnx.Module):
     def __init__(self, width: int, eps: float) -> None:
         self.scale = nnx.Param(jnp.ones(width, jnp.float32))
@@ -25,6 +31,4 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        wide = x.astype(jnp.float32)
-        unit = _unit_rms(wide - wide.mean(-1, keepdims=True), 1e-6)
-        return (unit * self.scale[...] + self.bias[...]).astype(x.dtype)
+        return (standardize(x) * self.scale[...] + self.bias[...]).astype(x.dtype)

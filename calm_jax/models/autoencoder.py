@@ -126,11 +126,19 @@ class Autoencoder(nnx.Module):
 
     def decode(self, latents: Float[Array, "*blocks l"]) -> Int[Array, "*blocks k"]:
         """The likeliest token at each position, found without the full logits."""
-        return vocabulary.argmax(self._states(latents), self.embedding.weight.materialize())
+        return self.likeliest(self.states(latents))
+
+    def states(self, latents: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k width"]:
+        """The first half of `decode`, which is cheap beside the product with the vocabulary."""
+        return self.decoder(latents.astype(self.embedding.dtype))
+
+    def likeliest(self, states: Float[Array, "*positions width"]) -> Int[Array, "*positions"]:
+        """The second half of `decode`."""
+        return vocabulary.argmax(states, self.embedding.weight.materialize())
 
     def logits(self, latents: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k vocab"]:
         """The decoder's full logits, for analysis."""
-        return self.embedding.weight.matmul(self._states(latents), transposed=True)
+        return self.embedding.weight.matmul(self.states(latents), transposed=True)
 
     def corruption(
         self,
@@ -157,7 +165,7 @@ class Autoencoder(nnx.Module):
         std = jnp.exp(log_std)
         latents = (mean + std * corruption.noise) / (1 - config.latent_dropout)
         cross_entropy = vocabulary.cross_entropy(
-            self._states(jnp.where(corruption.keep_latents, latents, 0)),
+            self.states(jnp.where(corruption.keep_latents, latents, 0)),
             self.embedding.weight.materialize(),
             into_blocks(tokens, config.block_size),
         )
@@ -172,6 +180,3 @@ class Autoencoder(nnx.Module):
     def unstacked(self) -> Self:
         """Itself, for it stacks no layers."""
         return self
-
-    def _states(self, latents: Array) -> Array:
-        return self.decoder(latents.astype(self.embedding.dtype))

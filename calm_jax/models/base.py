@@ -1,6 +1,7 @@
 """The interface of a language model. Generation and BrierLM are written against it alone."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -36,6 +37,26 @@ class LanguageModel(Protocol):
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Int[Array, "n *positions k"]:
         """`n` independent draws, at temperature 1, of the block after each state."""
+
+
+@runtime_checkable
+class HasLogits(Protocol):
+    """A `LanguageModel` whose temperature needs no repeated draws."""
+
+    def logits(self, hidden: Float[Array, "*positions width"]) -> Float[Array, "*positions vocab"]:
+        """Of the token after each state, in float32."""
+
+
+# The tokens that some of the draws have at one position of the block.
+Reveal = Callable[[Int[Array, "m"], Int[Array, ""]], Int[Array, "m"]]
+
+
+@runtime_checkable
+class DrawsLazily(Protocol):
+    """A `LanguageModel` whose draws cost most to decode, and can be decoded token by token."""
+
+    def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
+        """`reveal(rows, position)` equals `draw(hidden, key, n)[rows, position]`."""
 
 
 def require_whole_blocks(length: int, block_size: int, what: str = "The sequence") -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax.cache import AnyCache, ExactCache
 from calm_jax.config import Config, Count
+from calm_jax.core.types import Posterior
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS, EnergyHeadConfig, HeadConfig
-from calm_jax.layers.backbone import Backbone, BackboneConfig
+from calm_jax.layers.backbone import Backbone
+from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import FAN_IN, FAN_OUT, Embedding, Linear
 from calm_jax.layers.norms import LayerNorm
 from calm_jax.models.autoencoder import Autoencoder, AutoencoderConfig
-from calm_jax.models.base import into_blocks
+from calm_jax.models.base import Reveal, into_blocks
 from calm_jax.text.packing import Packing
 
 
@@ -32,6 +34,8 @@ class CalmConfig(Config):
     block_size: Count = 4  # K
     latent_size: Count = 128  # l
     packing: Packing = "documents"
+    # What the backbone reads of a block: its tokens, the mean of its posterior, or both.
+    input: Literal["discrete", "continuous", "sum"] = "discrete"
     backbone: BackboneConfig = dataclasses.field(default=BackboneConfig())
     head: HeadConfig = dataclasses.field(default=EnergyHeadConfig(), metadata={"kinds": HEADS})
 
@@ -64,6 +68,17 @@ class Compressor(nnx.Module):
         return self.norm(self.down(jax.nn.silu(self.up(x.reshape(*x.shape[:-2], -1)))))
 
 
+class Projector(nnx.Module):
+    """A block's latent vector to one input vector."""
+
+    def __init__(self, latent_size: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.up = Linear(latent_size, width, rngs=rngs)
+        self.norm = LayerNorm(width)
+
+    def __call__(self, latents: Float[Array, "*blocks l"]) -> Float[Array, "*blocks width"]:
+        return self.norm(self.up(latents))
+
+
 class Calm(nnx.Module):
     """A `LanguageModel` that predicts the latent vector of the next block.
 
@@ -81,9 +96,12 @@ class Calm(nnx.Module):
     ) -> None:
         config.check_autoencoder(autoencoder.config)
         width = config.backbone.width
-        self.config = config
-        self.embedding = Embedding(config.vocab_size, width, dtype=dtype, rngs=rngs)
-        self.compressor = Compressor(config.block_size, width, rngs=rngs)
+        self.config, self.dtype = config, jnp.dtype(dtype)
+        if config.input != "continuous":
+            self.embedding = Embedding(config.vocab_size, width, dtype=dtype, rngs=rngs)
+            self.compressor = Compressor(config.block_size, width, rngs=rngs)
+        if config.input != "discrete":
+            self.projector = Projector(config.latent_size, width, rngs=rngs)
         self.backbone = Backbone(config.backbone, rngs=rngs)
         self.head = config.head.build(width, config.latent_size, rngs=rngs)
         self.autoencoder: Autoencoder = jax.tree.map(
@@ -108,7 +126,20 @@ class Calm(nnx.Module):
 
     def embed(self, tokens: Int[Array, "*batch n*k"]) -> Float[Array, "*batch n width"]:
         """The backbone's input for each block."""
-        return self.compressor(self.embedding(into_blocks(tokens, self.block_size)))
+        return self._embed(
+            tokens, None if self.config.input == "discrete" else self._encode(tokens)
+        )
+
+    def _encode(self, tokens: Array) -> Posterior:
+        return jax.lax.stop_gradient(self.autoencoder.encode(tokens))
+
+    def _embed(self, tokens: Array, posterior: Posterior | None) -> Array:
+        parts = []
+        if self.config.input != "continuous":
+            parts.append(self.compressor(self.embedding(into_blocks(tokens, self.block_size))))
+        if self.config.input != "discrete" and posterior:
+            parts.append(self.projector(posterior.mean.astype(self.dtype)))
+        return sum(parts[1:], parts[0])
 
     def __call__(self, tokens: Int[Array, "batch n*k"]) -> Float[Array, "batch n width"]:
         """The state after each block, which predicts the next one."""
@@ -128,14 +159,14 @@ class Calm(nnx.Module):
             rows: These rows' numbers in a larger batch, so that cutting it up changes no draw.
             remat: Whether to compute activations again in the backward pass, to save memory.
         """
+        posterior = self._encode(tokens)
+        hidden = self.backbone(self._embed(tokens, posterior), remat=remat)
         # The last block rides along unscored, so that a power-of-two length stays one.
-        upcoming = jnp.roll(tokens, -self.block_size, axis=-1)
-        target = jax.lax.stop_gradient(self.autoencoder.encode(upcoming))
-        hidden = self.backbone(self.embed(tokens), remat=remat)
+        target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
         return self.head.loss(hidden, target, key, rows=rows, remat=remat)[:, :-1]
 
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
-        return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)
+        return self.backbone.empty_caches(batch, blocks, self.dtype)
 
     def extend(
         self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n*k"]
@@ -146,6 +177,10 @@ class Calm(nnx.Module):
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Int[Array, "n *positions k"]:
         return self.autoencoder.decode(self.head.sample(hidden, key, n))
+
+    def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
+        states = self.autoencoder.states(self.head.sample(hidden, key, n))
+        return lambda rows, position: self.autoencoder.likeliest(states[rows, position])
 
     def unstacked(self) -> Self:
         """The same model with separate arrays for each layer, which decodes faster."""

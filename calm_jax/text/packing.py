@@ -17,17 +17,20 @@ def pack(
     eos: int,
     pad: int,
     rng: np.random.Generator | None = None,
+    lead: int = 0,
 ) -> np.ndarray:
     """Lays out `tokens`, which may start and end inside a document.
 
-    With an `rng`, 0 to K − 1 pads also precede each document. A model that trained on those can
-    continue a prompt of any length once it is padded on the left to whole blocks.
+    `lead` pads precede each run of tokens, or with an `rng` 0 to K − 1. A model that trained on
+    those can continue a prompt of any length once it is padded on the left to whole blocks.
     """
     if packing == "paper":
-        return tokens[tokens != eos]
+        return np.pad(tokens[tokens != eos], (lead, 0), constant_values=pad)
     starts = np.flatnonzero(np.r_[True, tokens[:-1] == eos])
     lengths = np.diff(starts, append=len(tokens))
-    before = np.zeros_like(starts) if rng is None else rng.integers(block_size, size=len(starts))
+    before = (
+        np.full_like(starts, lead) if rng is None else rng.integers(block_size, size=len(starts))
+    )
     after = -(before + lengths) % block_size
     shifts = np.cumsum(before + after) - after
     packed = np.full(len(tokens) + shifts[-1] + after[-1], pad, tokens.dtype)

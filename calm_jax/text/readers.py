@@ -23,6 +23,7 @@ from calm_jax.text.sources import Source
 
 PIECE = 2**18  # characters; a longer document is read and tokenized in pieces
 TEXT_FIELDS = ("text", "content", "body", "document")
+PROMPT_FIELD, COMPLETION_FIELD = "prompt", "completion"
 
 _COMPRESSION = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
 _COMPRESSED = tuple(_COMPRESSION)
@@ -39,15 +40,26 @@ class Piece(NamedTuple):
     text: str
     starts_document: bool
     ends_document: bool
+    prompt: str | None = None  # in the first piece of a completion
+
+
+class _Document(NamedTuple):
+    chunks: Iterable[str]
+    prompt: str | None = None
 
 
 @dataclasses.dataclass
 class Reader:
-    """Reads files as documents: a text file is one, and so is each record of the other formats."""
+    """Reads files as documents: a text file is one, and so is each record of the other formats.
+
+    A record with a prompt and a completion is a pair, whose text is the completion.
+    """
 
     text_field: str | None = None
     encoding: str = "utf-8"
     skip_broken: bool = False
+    prompt_field: str | None = None
+    chat: bool = False  # prompts are users' messages
     skipped: collections.Counter[str] = dataclasses.field(
         default_factory=collections.Counter, init=False
     )
@@ -66,13 +78,13 @@ class Reader:
 
     def _pieces(self, path: Source) -> Iterator[Piece]:
         try:
-            for chunks in self._documents(path):
+            for chunks, prompt in self._documents(path):
                 pieces = _cut(chunks)
                 first = next(pieces)
                 if first.ends_document and not first.text.strip():
                     self.skipped["empty"] += 1
                 else:
-                    yield first
+                    yield first._replace(prompt=prompt)
                     yield from pieces
         except UnicodeError as error:
             raise InputError(
@@ -89,7 +101,7 @@ class Reader:
             cause = "cannot be read" if getattr(error, "errno", None) else "is cut off or damaged"
             raise InputError(f"{path} {cause}: {error}") from None
 
-    def _documents(self, path: Source) -> Iterator[Iterable[str]]:
+    def _documents(self, path: Source) -> Iterator[_Document]:
         if isinstance(path, tfds.Records):
             yield from self._texts(path, "record", path.read())
             return
@@ -111,49 +123,71 @@ class Reader:
                         f"{path} looks like JSON Lines. End its name in .jsonl, or in .txt to "
                         "read it as plain text."
                     )
-                yield map(
-                    _without_nul, itertools.chain([first], iter(lambda: file.read(PIECE), ""))
-                )
+                chunks = itertools.chain([first], iter(lambda: file.read(PIECE), ""))
+                yield _Document(map(_without_nul, chunks))
 
-    def _texts(self, path: Source, unit: str, records: _Records) -> Iterator[list[str]]:
-        field = None
+    def _texts(self, path: Source, unit: str, records: _Records) -> Iterator[_Document]:
+        fields: list[str] = []
         for number, record in records:
-            where = f"{path}, {unit} {number}"
+            where, cells = f"{path}, {unit} {number}", [record]
             if isinstance(record, dict):
-                field = field or self._find_field(list(record))
-                if not field and not (self.skip_broken and self.text_field):
-                    self._require_field(where, list(record))
-                record = record.get(field, Broken(f"the record has no field {field!r}"))
-            if isinstance(record, bytes):  # as tensorflow-datasets and some Parquet files hold text
-                record = record.decode(self.encoding)
-            if isinstance(record, str) and _SURROGATE.search(record):
-                record = Broken("the text has half of a UTF-16 surrogate pair")
-            if record is None or isinstance(record, str):
-                yield [record or ""]
-                continue
-            if not isinstance(record, Broken):
-                record = Broken(f"found {type(record).__name__} instead of text (see --text-field)")
-            if record.fatal:
-                raise InputError(f"{where}: {record.reason}. Mend the file.")
-            if not self.skip_broken:
-                raise InputError(f"{where}: {record.reason}. Mend it, or pass --skip-broken.")
-            self.skipped["broken"] += 1
+                fields = fields or self._find_fields(list(record))
+                if not fields and not (self.skip_broken and self.text_field):
+                    self._require_fields(where, list(record))
+                cells = [
+                    record.get(field, Broken(f"the record has no field {field!r}"))
+                    for field in fields or [self.text_field]
+                ]
+            *prompt, text = cells = [self._text(cell) for cell in cells]
+            broken = next((cell for cell in cells if isinstance(cell, Broken)), None)
+            if broken is None:
+                yield _Document([text], *prompt)
+            elif broken.fatal:
+                raise InputError(f"{where}: {broken.reason}. Mend the file.")
+            elif not self.skip_broken:
+                raise InputError(f"{where}: {broken.reason}. Mend it, or pass --skip-broken.")
+            else:
+                self.skipped["broken"] += 1
 
-    def _find_field(self, names: list[str]) -> str | None:
-        if self.text_field in names:
-            return self.text_field
+    def _text(self, cell: Any) -> Any:
+        """A string, or `Broken`."""
+        if isinstance(cell, bytes):  # as tensorflow-datasets and some Parquet files hold text
+            cell = cell.decode(self.encoding)
+        if isinstance(cell, str) and _SURROGATE.search(cell):
+            return Broken("the text has half of a UTF-16 surrogate pair")
+        if cell is None or isinstance(cell, str | Broken):
+            return "" if cell is None else cell
+        return Broken(f"found {type(cell).__name__} instead of text (see --text-field)")
+
+    def _find_fields(self, names: list[str]) -> list[str]:
+        """The text's field, or a prompt's and a completion's, or none."""
         plain = {name.strip().lower(): name for name in reversed(names)}
-        wanted = [self.text_field.strip().lower()] if self.text_field else TEXT_FIELDS
-        return next((plain[name] for name in wanted if name in plain), None)
 
-    def _require_field(self, where: str, names: list[str]) -> str:
-        if (field := self._find_field(names)) is None:
-            found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+        def find(wanted: str) -> str | None:
+            return wanted if wanted in names else plain.get(wanted.strip().lower())
+
+        choices = [[name] for name in ([self.text_field] if self.text_field else TEXT_FIELDS)]
+        pair = [self.prompt_field or PROMPT_FIELD, self.text_field or COMPLETION_FIELD]
+        for choice in [pair] if self.prompt_field else [*choices, pair]:
+            if len(found := [name for name in map(find, choice) if name]) == len(choice):
+                return found
+        return []
+
+    def _require_fields(self, where: str, names: list[str]) -> list[str]:
+        if fields := self._find_fields(names):
+            return fields
+        found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+        if self.prompt_field:
             raise InputError(
-                f"{where}: there is no field {self.text_field or 'text'!r}; the fields are "
-                f"{found}. Name the one that holds the text with --text-field."
+                f"{where}: a pair needs the fields {self.prompt_field!r} and "
+                f"{self.text_field or COMPLETION_FIELD!r}; the fields are {found}. Name them with "
+                "--prompt-field and --completion-field."
             )
-        return field
+        raise InputError(
+            f"{where}: there is no field {self.text_field or 'text'!r}; the fields are {found}. "
+            "Name the one that holds the text with --text-field, or a pair's with --prompt-field "
+            "and --completion-field."
+        )
 
     def _csv(self, path: Path, file: TextIO, suffix: str) -> _Records:
         csv.field_size_limit(MAX_RECORD)
@@ -162,7 +196,8 @@ class Reader:
         if not any(line.strip() for line in top):
             return
         start, delimiter, header = self._csv_header(top, "\t,;|" if suffix == ".tsv" else ",;\t|")
-        column = header.index(self._require_field(f"{path}, line {start}", header))
+        fields = self._require_fields(f"{path}, line {start}", header)
+        columns = {field: header.index(field) for field in fields}
         rows = csv.reader(itertools.chain(top[start:], lines), delimiter=delimiter, strict=True)
         while True:
             number = start + rows.line_num + 1
@@ -174,11 +209,11 @@ class Reader:
                 return
             if not any(cell.strip() for cell in row):
                 continue
-            if len(row) <= column or any(row[len(header) :]):
+            if len(row) <= max(columns.values()) or any(row[len(header) :]):
                 cells = f"the row has {len(row)} cells and the header {len(header)}"
                 yield number, Broken(f"{cells}; text with {delimiter!r} in it needs quotes")
             else:
-                yield number, row[column]
+                yield number, {field: row[column] for field, column in columns.items()}
 
     def _csv_header(self, top: list[str], delimiters: str) -> tuple[int, str, list[str]]:
         """The first header that names the text column, else the first line, with its delimiter."""
@@ -199,7 +234,7 @@ class Reader:
         named = [
             reading
             for reading in readings
-            if self._find_field(reading[2]) and (self.text_field or follows_a_title(*reading))
+            if self._find_fields(reading[2]) and (self.text_field or follows_a_title(*reading))
         ]
         return min(named or readings, key=lambda reading: (reading[0], -len(reading[2])))
 
@@ -212,9 +247,9 @@ class Reader:
                 stream, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(stream, file)
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            field = self._require_field(str(path), table.schema_arrow.names)
-            batches = table.iter_batches(batch_size=256, columns=[field])
-            yield from enumerate((text for b in batches for text in b[field].to_pylist()), 1)
+            fields = self._require_fields(str(path), table.schema_arrow.names)
+            batches = table.iter_batches(batch_size=256, columns=fields)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -12,8 +13,13 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from calm_jax.errors import InputError
 from calm_jax.paths import Path, PathLike, as_path, is_file
 from calm_jax.storage import read_json, write_atomically
+from calm_jax.text import chat, hub
+from calm_jax.text.packing import Packing
 
 FILE_NAME, CONFIG_NAME = "tokenizer.json", "tokenizer_config.json"
+_TEMPLATE_NAME, _GENERATION_NAME = "chat_template.jinja", "generation_config.json"
+_SETTINGS = "config.json", "special_tokens_map.json", CONFIG_NAME  # the last has the last word
+FILES = FILE_NAME, _TEMPLATE_NAME, _GENERATION_NAME, *_SETTINGS
 
 # Looked for when no config names the token. The first is added if the vocabulary has none.
 _USUAL_NAMES = {
@@ -29,18 +35,27 @@ class Tokenizer:
         prefix: The ids that start every document and prompt: BOS, if the tokenizer adds one.
         eos: The id that ends a document.
         pad: The id that fills blocks. It always differs from `eos` and BOS.
+        stops: The ids that end generation: `eos`, and any others that a chat model has.
     """
 
     def __init__(
-        self, inner: tokenizers.Tokenizer, *, eos: str | None = None, pad: str | None = None
+        self,
+        inner: tokenizers.Tokenizer,
+        *,
+        eos: str | None = None,
+        pad: str | None = None,
+        bos: str | None = None,
+        stops: Iterable[int] = (),
+        chat_template: str | None = None,
     ) -> None:
-        self._inner = inner
+        self._inner, self._bos, self._chat_template = inner, bos, chat_template
         inner.no_padding()
         inner.no_truncation()
         probe = inner.encode("a")
         self.prefix: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
         self.eos = self._special("eos", eos, taken=[])
-        self.pad = self._special("pad", pad, taken=[self.eos, *self.prefix])
+        self.stops = tuple(dict.fromkeys([self.eos, *stops]))
+        self.pad = self._special("pad", pad, taken=[*self.stops, *self.prefix])
         inner.encode_special_tokens = True
 
     def _special(self, role: str, named: str | None, taken: list[int]) -> int:
@@ -57,13 +72,15 @@ class Tokenizer:
         """From a `tokenizer.json`, a folder that holds one, or a model's name on Hugging Face."""
         path = as_path(source)
         if not path.exists():
-            path = _download(str(source))
+            if not (hub.is_name(path) or re.fullmatch(r"[\w-]+", str(path))):
+                raise InputError(f"There is no tokenizer at {source}.")
+            path = hub.download(str(path), FILES)
         file = path / FILE_NAME if path.is_dir() else path
         try:
             inner = tokenizers.Tokenizer.from_str(file.read_text())
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"Cannot read the tokenizer {file}: {error}") from None
-        return cls(inner, **_named_specials(file.parent, inner))
+        return cls(inner, **_settings(file.parent, inner))
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -91,12 +108,42 @@ class Tokenizer:
         inner.train_from_iterator(texts, trainer)
         return cls(inner)
 
-    def save(self, folder: Path) -> None:
-        names = {
-            f"{role}_token": self._inner.id_to_token(getattr(self, role)) for role in _USUAL_NAMES
+    def save(self, folder: Path, *, with_pad: bool = True) -> None:
+        """In Hugging Face's format. A token model may have no row for the pad token."""
+        names, description = self._special_names(), json.loads(self._inner.to_str())
+        if not with_pad:
+            names["pad_token"] = names["eos_token"]
+            added = description["added_tokens"]
+            description["added_tokens"] = [token for token in added if token["id"] != self.pad]
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            **names,
+            **({"chat_template": self._chat_template} if self._chat_template else {}),
         }
-        write_atomically(folder / FILE_NAME, self._inner.to_str())
-        write_atomically(folder / CONFIG_NAME, json.dumps(names))
+        write_atomically(folder / FILE_NAME, json.dumps(description, ensure_ascii=False))
+        write_atomically(folder / CONFIG_NAME, json.dumps(settings, indent=2))
+        write_atomically(folder / _GENERATION_NAME, json.dumps({"eos_token_id": self.stops}))
+
+    def _special_names(self) -> dict[str, str]:
+        name = self._inner.id_to_token
+        bos = name(self.prefix[0]) if self.prefix else self._bos
+        names = {"eos_token": name(self.eos), "pad_token": name(self.pad)}
+        return names | ({"bos_token": bos} if bos else {})
+
+    def filler(self, packing: Packing) -> int:
+        """The id that fills a prompt up on the left, for a model that trained with this `packing`.
+
+        One that never saw padding has seen documents follow the line ends of others.
+        """
+        if packing == "documents":
+            return self.pad
+        return (self.encode_pieces(["\n"])[0][-1:] or self.prefix or [self.eos])[0]
+
+    def rows_needed(self, block_size: int) -> int:
+        """The smallest vocabulary of a model. Blocks of one token are never padded."""
+        return self.vocab_size - (block_size == 1 and self.pad == self.vocab_size - 1)
 
     @functools.cached_property
     def vocab_size(self) -> int:
@@ -118,11 +165,24 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt: `prefix`, then the text's own."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"The prompt {text[:40]!a} is not valid UTF-8.") from None
-        return self.prefix + self.encode_pieces([text])[0]
+        return self.prefix + self.encode_pieces([_valid(text)])[0]
+
+    def encode_chat(self, message: str) -> list[int]:
+        """The ids that ask for a reply to a user's `message`, by the chat template."""
+        if not self._chat_template:
+            raise InputError("This tokenizer has no chat template. Leave out --chat.")
+        text, own = chat.render(self._chat_template, _valid(message), self._special_names())
+        encoding, ids = self._with_specials.encode(text, add_special_tokens=False), []
+        added = self._inner.get_added_tokens_decoder()
+        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            is_spelt = id_ in added and start in own
+            ids += self.encode_pieces([text[start:end]])[0] if is_spelt else [id_]
+        return ids
+
+    @functools.cached_property
+    def _with_specials(self) -> tokenizers.Tokenizer:
+        """A copy that reads a special token's name as that token."""
+        return tokenizers.Tokenizer.from_str(self._inner.to_str())
 
     def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text and nothing more, on every core."""
@@ -133,31 +193,35 @@ class Tokenizer:
         return self._inner.decode(list(ids))
 
 
-def _named_specials(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, str]:
-    """EOS and the pad token, as the files beside a tokenizer name them."""
-    settings: dict[str, Any] = {}
-    for name in "config.json", "special_tokens_map.json", CONFIG_NAME:
-        if is_file(folder / name):
-            settings |= read_json(folder / name)
-    names = {}
-    for role in _USUAL_NAMES:
-        token, id_ = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
-        if token:
-            names[role] = token["content"] if isinstance(token, dict) else token
-        elif isinstance(id_, int) and id_ >= 0:
-            names[role] = inner.id_to_token(id_)
-    return names
-
-
-def _download(name: str) -> Path:
-    import huggingface_hub  # slow to import, and rarely needed
-
-    if name.count("/") > 1 or name.endswith(".json") or name.startswith((".", "/", "~")):
-        raise InputError(f"There is no tokenizer at {name}.")
+def _valid(prompt: str) -> str:
     try:
-        files = [FILE_NAME, CONFIG_NAME, "special_tokens_map.json"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
-    except Exception as error:  # its errors share no base class
-        raise InputError(
-            f"The tokenizer {name} is not a local path, and Hugging Face does not give it: {error}"
-        ) from None
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The prompt {prompt[:40]!a} is not valid UTF-8.") from None
+    return prompt
+
+
+def _settings(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, Any]:
+    """The special tokens and the chat template, as the files beside a tokenizer give them."""
+    settings: dict[str, Any] = {}
+    for name in (*_SETTINGS, _GENERATION_NAME):
+        if is_file(folder / name):
+            settings |= {k: v for k, v in read_json(folder / name).items() if v is not None}
+
+    def ids(role: str) -> list[int]:
+        found = settings.get(f"{role}_token_id")
+        listed = found if isinstance(found, list) else [found]
+        return [i for i in listed if isinstance(i, int) and 0 <= i < inner.get_vocab_size()]
+
+    options: dict[str, Any] = {"stops": ids("eos")}
+    for role in "eos", "pad", "bos":
+        if token := settings.get(f"{role}_token"):
+            options[role] = token["content"] if isinstance(token, dict) else token
+        elif ids(role):
+            options[role] = inner.id_to_token(ids(role)[0])
+    template = settings.get("chat_template")
+    if is_file(folder / _TEMPLATE_NAME):
+        template = (folder / _TEMPLATE_NAME).read_text()
+    elif isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return options | {"chat_template": template}

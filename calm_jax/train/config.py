@@ -12,7 +12,7 @@ from calm_jax.models import MODELS, CalmConfig
 from calm_jax.paths import Path, as_path, is_file, stamp
 from calm_jax.train.optimizer import OptimizerConfig
 
-_PRESETS = Path(__file__).parent.parent / "configs"
+PRESETS = Path(__file__).parent.parent / "configs"
 _MAX_BYTES = 2**16
 
 
@@ -53,22 +53,28 @@ class TrainConfig(Config):
 FREE_KEYS = {
     *("steps", "log_every", "checkpoint_every", "keep_last", "keep_every", "max_skipped_steps"),
     *("valid_every", "valid_windows", "valid_samples", "valid_prompt"),
-    *("accumulate", "remat", "model.head.kernel"),
+    *("accumulate", "remat", "model.head.kernel", "model.head.sampling_steps", "model.head.solver"),
 }
 
 
 def presets() -> list[str]:
-    return sorted(file.stem for file in _PRESETS.glob("*.yaml"))
+    return sorted(file.stem for file in PRESETS.glob("*.yaml"))
 
 
 def load_config(
-    name: str, overrides: Sequence[str] = (), *, vocab_size: int | None = None
+    name: str,
+    overrides: Sequence[str] = (),
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    model: Config | None = None,
 ) -> TrainConfig:
     """A preset or a YAML file, then `key=value` overrides.
 
-    `vocab_size` is the model's unless the config sets one.
+    Args:
+        defaults: For keys of the model that the config leaves out.
+        model: The config of a model to start from. It takes the place of a preset's.
     """
-    raw = _read(name)
+    raw = _read(name, model)
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
@@ -78,24 +84,37 @@ def load_config(
         for word in reversed(key.split(".")):
             change = {word: change}
         raw = _merge(raw, change)
-    defaults = {"model": {"vocab_size": vocab_size}} if vocab_size else {}
-    return from_dict(TrainConfig, _merge(defaults, raw))
+    return from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
 
 
-def _read(name: str) -> dict[str, Any]:
-    path = _PRESETS / f"{name}.yaml" if name in presets() else as_path(name)
-    if not is_file(path):
-        raise InputError(f"{name} is neither a file nor a preset ({', '.join(presets())}).")
+def read_yaml(path: Path) -> dict[str, Any]:
     if stamp(path)[0] > _MAX_BYTES:
         raise InputError(f"{path} is too large for a config: the limit is {_MAX_BYTES:,} bytes.")
-    raw = _parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(raw, dict):
-        raise InputError(f"{path} must hold keys and values, such as `base: tiny-calm`.")
-    if (base := raw.pop("base", None)) is None:
+    if not isinstance(raw := _parse_yaml(path.read_bytes(), str(path)), dict):
+        raise InputError(f"{path} must hold keys and values, as in `key: value`.")
+    return raw
+
+
+def _read(name: str, model: Config | None = None) -> dict[str, Any]:
+    path = PRESETS / f"{name}.yaml" if name in presets() else as_path(name)
+    if not is_file(path):
+        raise InputError(f"{name} is neither a file nor a preset ({', '.join(presets())}).")
+    raw = read_yaml(path)
+    if (base := raw.pop("base", None)) is not None:
+        if base not in presets():
+            raise InputError(f"In {path}, base must be a preset: {', '.join(presets())}.")
+        raw = _merge(_read(base, None if name in presets() else model), raw)
+    if model is None:
         return raw
-    if base not in presets():
-        raise InputError(f"In {path}, base must be a preset: {', '.join(presets())}.")
-    return _merge(_read(base), raw)
+    own = raw.get("model")
+    if isinstance(own, dict) and own.get("kind", model.kind) != model.kind:
+        raise InputError(
+            f"{name} trains a model of kind {own['kind']}, and --init is of kind {model.kind}. "
+            "The preset finetune suits any."
+        )
+    # What was imported never saw documents end, and is taught to.
+    start = {k: "documents" if k == "packing" else v for k, v in model.to_dict().items()}
+    return raw | {"model": start} if name in presets() else _merge({"model": start}, raw)
 
 
 def _parse_yaml(text: str | bytes, source: str) -> Any:
@@ -111,14 +130,20 @@ def _merge(under: Any, over: Any) -> Any:
     return {**under, **{key: _merge(under.get(key), value) for key, value in over.items()}}
 
 
+def _kinds(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the keys that decide which other keys there are."""
+    nested = {key: _kinds(value) for key, value in raw.items() if isinstance(value, Mapping)}
+    return {k: v for k, v in nested.items() if v} | {k: raw[k] for k in raw if k == "kind"}
+
+
 def _full_key(key: str, raw: dict[str, Any]) -> str:
     """An override may give just the end of a key, such as `lr`, if only one key ends so."""
-    model = raw.get("model")
-    kind = {"kind": model["kind"]} if isinstance(model, dict) and "kind" in model else {}
-    known = flatten(from_dict(TrainConfig, {"model": kind}).to_dict())
+    known = flatten(from_dict(TrainConfig, _kinds(raw)).to_dict())
     matches = [name for name in known if name.endswith(f".{key}")]
-    if key in known or (not matches and "." in key) or key in ("model", "data", "optimizer"):
+    if key in known or key in ("model", "data", "optimizer"):
         return key
+    if not matches and "." in key:  # perhaps of a head that a later override chooses
+        return f"model.{key}" if key.startswith(("head.", "backbone.")) else key
     if not matches:
         raise unknown_key(key, known)
     if len(matches) > 1:

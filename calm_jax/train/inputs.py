@@ -1,6 +1,7 @@
 """Opens what a run trains on, and checks that the pieces belong together."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,23 +12,23 @@ from calm_jax.data.prepare import prepare
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
 from calm_jax.io.load import model_folder, read_stored
-from calm_jax.io.stored import abstract_model
+from calm_jax.io.run import PREPARED_PREFIX
+from calm_jax.io.stored import Stored, abstract_model
 from calm_jax.models import Autoencoder, AutoencoderConfig
 from calm_jax.paths import Path, as_path
 from calm_jax.text import tfds
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train.config import TrainConfig
-from calm_jax.train.run_folder import PREPARED_PREFIX
 from calm_jax.train.tasks import TASKS, Task
 
 
 def open_data(
-    names: Sequence[str], weights: Sequence[float] | None, out: Path, autoencoder: Path | None
+    names: Sequence[str], weights: Sequence[float] | None, out: Path, model: Path | None
 ) -> Mixture:
     """A `tfds:` name is prepared inside the run, once, with the tokenizer of what goes with it."""
     tokenized = [as_path(name) for name in names if not name.startswith(tfds.PREFIX)]
-    if autoencoder:
-        tokenized.append(as_path(on_every_host(lambda: str(model_folder(autoencoder)))[0]))
+    if model:
+        tokenized.append(as_path(on_every_host(lambda: str(model_folder(model)))[0]))
 
     def prepare_datasets() -> list[str]:
         folders = list(names)
@@ -46,32 +47,61 @@ def open_data(
     return opened[0]
 
 
+class Start(NamedTuple):
+    """The weights that a run is given, each as a float32 model on the host."""
+
+    autoencoder: Autoencoder | None  # to freeze
+    model: Any  # to go on from, if any
+
+
+def read_model(path: Path, data: Mixture) -> Stored:
+    """The model at `path`, which must share the tokenizer of `data`."""
+    stored, home = read_stored(path), model_folder(path)
+    Tokenizer.open(home).require_same(data.tokenizer, str(home), str(data.corpora[0].folder))
+    return stored
+
+
+def model_defaults(data: Mixture, autoencoder: Stored | None) -> dict[str, Any]:
+    """The sizes that follow from the inputs, for a config that leaves them out."""
+    return {
+        "vocab_size": autoencoder.config.vocab_size if autoencoder else data.tokenizer.vocab_size
+    }
+
+
 def make_task(
-    config: TrainConfig, data: Mixture, path: Path | None
-) -> tuple[Task, Autoencoder | None]:
-    """The task, and the autoencoder at `path` that it is to freeze."""
+    config: TrainConfig, data: Mixture, autoencoder: Stored | None, init: Stored | None
+) -> tuple[Task, Start]:
     kind, tokenizer, dtype = config.model.kind, data.tokenizer, compute_dtype(config.dtype)
-    folder = str(data.corpora[0].folder)
-    if TASKS[kind].needs_autoencoder != (path is not None):
+    if init and autoencoder:
+        raise InputError(
+            "--init brings its own autoencoder, if it has one. Leave out --autoencoder."
+        )
+    if not init and TASKS[kind].needs_autoencoder != (autoencoder is not None):
         raise InputError(
             f"A model of kind {kind} takes no --autoencoder."
-            if path
-            else "This model needs --autoencoder. Train one first, with the preset "
-            "tiny-autoencoder or autoencoder."
+            if autoencoder
+            else "This model needs --autoencoder, or --init. Train an autoencoder first, with the "
+            "preset tiny-autoencoder or autoencoder."
         )
-    if config.model.vocab_size < tokenizer.vocab_size:
+    if autoencoder and not isinstance(autoencoder.config, AutoencoderConfig):
+        raise InputError(f"--autoencoder is a {autoencoder.config.kind} model.")
+    if config.model.vocab_size < tokenizer.rows_needed(config.model.block_size):
         raise InputError(
-            f"model.vocab_size is {config.model.vocab_size}, and the tokenizer of {folder} has "
-            f"{tokenizer.vocab_size} entries. Leave the key out."
+            f"model.vocab_size is {config.model.vocab_size}, and the tokenizer of "
+            f"{data.corpora[0].folder} has {tokenizer.vocab_size} entries. Leave the key out."
         )
     data.require_one_batch(config.data.batch_size, config.data.window)
-    frozen = None
-    if path:
-        stored = read_stored(path)
-        if not isinstance(stored.config, AutoencoderConfig):
-            raise InputError(f"--autoencoder {path} is a {stored.config.kind} model.")
-        Tokenizer.open(home := model_folder(path)).require_same(tokenizer, str(home), folder)
+
+    def build(model: Any, stored: Stored) -> Any:
         arrays = {name: np.asarray(array, np.float32) for name, array in stored.arrays.items()}
-        frozen = with_arrays(abstract_model(stored.config, None, dtype), arrays)
-    window = config.data.window
-    return TASKS[kind](config.model, frozen and frozen.config, window, tokenizer.pad, dtype), frozen
+        return with_arrays(abstract_model(model, stored.autoencoder, dtype), arrays)
+
+    frozen = autoencoder.config if autoencoder else init and init.autoencoder
+    task = TASKS[kind](config.model, frozen, config.data.window, tokenizer.pad, dtype)
+    if not init:
+        return task, Start(autoencoder and build(frozen, autoencoder), None)
+    try:
+        model = build(config.model, init)
+    except InputError as error:
+        raise InputError(f"The config changes the shape of the model of --init: {error}") from None
+    return task, Start(model.autoencoder if frozen else None, model)

@@ -7,7 +7,8 @@ counts of saved activations are those of the TPU compiler's schedules.
 from typing import NamedTuple
 
 from calm_jax.kernels.vocabulary.xla import CHUNK
-from calm_jax.models import AutoencoderConfig, CalmConfig
+from calm_jax.layers.config import BackboneConfig
+from calm_jax.models import AutoencoderConfig, CalmConfig, TransformerConfig
 
 
 class Share(NamedTuple):
@@ -37,11 +38,22 @@ def autoencoder_bytes(config: AutoencoderConfig, share: Share) -> int:
     return round(share.gradient_bytes + tables + share.tokens * per_token)
 
 
+def _backbone_activations(backbone: BackboneConfig, share: Share) -> float:
+    layer = 4 * backbone.width + (5 * backbone.width + 4 * backbone.feed_forward) / share.tensor
+    return backbone.layers * backbone.width + layer if share.remat else backbone.layers * layer
+
+
 def calm_bytes(config: CalmConfig, share: Share) -> int:
-    backbone, width = config.backbone, config.backbone.width
-    layer = 4 * width + (5 * width + 4 * backbone.feed_forward) / share.tensor
-    kept = backbone.layers * width + layer if share.remat else backbone.layers * layer
+    width = config.backbone.width
+    kept = _backbone_activations(config.backbone, share)
     kept += config.head.training_activations(width, config.latent_size, share.remat)
     activations = share.tokens / config.block_size * kept * share.itemsize
     table = _whole_table(config.vocab_size, width, share)
     return round(share.gradient_bytes + table + activations)
+
+
+def transformer_bytes(config: TransformerConfig, share: Share) -> int:
+    kept = _backbone_activations(config.backbone, share) * share.itemsize
+    per_token = kept + 8 * min(CHUNK, config.vocab_size)
+    tables = 2 * _whole_table(config.vocab_size, config.backbone.width, share)
+    return round(share.gradient_bytes + tables + share.tokens * per_token)

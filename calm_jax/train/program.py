@@ -36,10 +36,13 @@ def state_shapes(task: Task, config: TrainConfig, autoencoder: Any) -> TrainStat
     return jax.eval_shape(functools.partial(init_state, task, config), autoencoder)
 
 
-def fresh_state(task: Task, config: TrainConfig, autoencoder: Any, mesh: Mesh) -> TrainState:
-    """Each device makes only its own share."""
+def fresh_state(
+    task: Task, config: TrainConfig, autoencoder: Any, model: Any, mesh: Mesh
+) -> TrainState:
+    """Each device makes, or is sent, only its own share."""
     places = shardings(mesh, state_shapes(task, config, autoencoder))
-    return jax.jit(functools.partial(init_state, task, config), out_shardings=places)(autoencoder)
+    given = (autoencoder, None) if model is None else (None, jax.device_put(model, places.model))
+    return jax.jit(functools.partial(init_state, task, config), out_shardings=places)(*given)
 
 
 def abstract_batch(config: TrainConfig, mesh: Mesh) -> jax.ShapeDtypeStruct:

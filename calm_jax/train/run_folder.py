@@ -18,13 +18,11 @@ from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
 from calm_jax.io.checkpoints import latest_step
-from calm_jax.io.run import CHECKPOINTS, CONFIG, MANIFEST
-from calm_jax.models import Autoencoder
+from calm_jax.io.run import CHECKPOINTS, CONFIG, MANIFEST, PREPARED_PREFIX
 from calm_jax.paths import Path, is_file
 from calm_jax.storage import require_empty, write_atomically
 from calm_jax.train.config import FREE_KEYS, TrainConfig
-
-PREPARED_PREFIX = "data-"  # of the folders in a run that hold its `tfds:` inputs
+from calm_jax.train.inputs import Start
 
 _PATIENCE = 5.0  # seconds for a new file to show on a network file system
 
@@ -54,7 +52,7 @@ def require_shared(out: Path) -> None:
         )
 
 
-def open_run(out: Path, config: TrainConfig, data: Mixture, autoencoder: Autoencoder | None) -> int:
+def open_run(out: Path, config: TrainConfig, data: Mixture, start: Start) -> int:
     """Records the run in `out`, which the caller has locked, and returns the steps already done."""
     manifest: dict[str, Any] = {
         "id": uuid.uuid4().hex,
@@ -63,7 +61,8 @@ def open_run(out: Path, config: TrainConfig, data: Mixture, autoencoder: Autoenc
             {"path": str(corpus.folder), "sha256": corpus.train.sha256, "share": round(share, 9)}
             for corpus, share in zip(data.corpora, data.shares, strict=True)
         ],
-        "autoencoder": autoencoder and _describe(autoencoder),
+        "autoencoder": _describe(start.autoencoder),
+        "init": _describe(start.model),
         "provenance": [_provenance()],
     }
     step = latest_step(out / CHECKPOINTS) or 0
@@ -99,6 +98,7 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
         "--autoencoder (which may be RUN/checkpoints/STEP)": lambda run: (
             run["autoencoder"] and run["autoencoder"]["sha256"]
         ),
+        "--init": lambda run: run["init"] and run["init"]["sha256"],
     }
     return changes + [
         f"its {option} was different"
@@ -107,11 +107,13 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     ]
 
 
-def _describe(autoencoder: Autoencoder) -> dict[str, Any]:
+def _describe(model: Any) -> dict[str, Any] | None:
+    if model is None:
+        return None
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(autoencoder):
+    for leaf in jax.tree.leaves(model):
         digest.update(np.asarray(leaf).tobytes())
-    return {"config": autoencoder.config.to_dict(), "sha256": digest.hexdigest()}
+    return {"config": model.config.to_dict(), "sha256": digest.hexdigest()}
 
 
 def _provenance() -> dict[str, Any]:

@@ -24,8 +24,9 @@ def _keys(config: TrainConfig) -> Array:
     return jax.random.split(jax.random.key(config.seed))
 
 
-def init_state(task: Task, config: TrainConfig, autoencoder: Any) -> TrainState:
-    model = task.init(_keys(config)[0], autoencoder)
+def init_state(task: Task, config: TrainConfig, autoencoder: Any, model: Any = None) -> TrainState:
+    """Around `model`, or else a fresh one."""
+    model = task.init(_keys(config)[0], autoencoder) if model is None else model
     moments = config.optimizer.build().init(nnx.state(model, nnx.Param))
     return TrainState(model, {"moments": moments, "skipped": jnp.int32(0)})
 

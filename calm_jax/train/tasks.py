@@ -11,10 +11,19 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from calm_jax.decode import generate
 from calm_jax.eval import flops, windows
 from calm_jax.eval.language_model import evaluate_language_model
+from calm_jax.eval.perplexity import evaluate_perplexity
 from calm_jax.eval.reconstruction import evaluate_autoencoder
-from calm_jax.models import Autoencoder, AutoencoderConfig, Calm, CalmConfig
+from calm_jax.models import (
+    Autoencoder,
+    AutoencoderConfig,
+    Calm,
+    CalmConfig,
+    Transformer,
+    TransformerConfig,
+)
 from calm_jax.models.base import require_whole_blocks, require_window
 from calm_jax.text.packing import Packing
+from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train import memory
 
@@ -49,7 +58,7 @@ class Task(Protocol):
         rows: Int[Array, "batch"],
         remat: bool,
     ) -> Loss:
-        """For the part of a batch that has these row numbers."""
+        """For the part of a batch that has these row numbers. Negative tokens are only context."""
 
     def validate(
         self, model: Any, tokenizer: Tokenizer, tokens: np.ndarray, protocol: windows.Protocol
@@ -88,6 +97,7 @@ class AutoencoderTask:
 
     def loss(self, model: Autoencoder, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # Padding counts here: CALM's last block of a document has to decode with it.
+        tokens = unmarked(tokens)
         losses, parts = model.loss(tokens, model.corruption(key, tokens, rows))
         metrics = {name: part.sum() for name, part in parts.items()}
         return Loss(losses.sum(), jnp.float32(losses.size), metrics)
@@ -112,8 +122,24 @@ class AutoencoderTask:
         return memory.autoencoder_bytes(self.config, share)
 
 
+class _LanguageModelTask:
+    def validate(self, *arguments: Any) -> dict[str, float]:
+        result = evaluate_language_model(*arguments)
+        scores = {f"brier_{n}": score for n, score in enumerate(result["brier"], 1)}
+        return {**scores, "brier_lm": result["brier_lm"]}
+
+    def sample(self, model: Any, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
+        length = min(64, model.context // 2)
+        [output] = generate(model, tokenizer, prompt, max_new_tokens=length, seed=seed).outputs
+        return {"sample": prompt + output.text}
+
+
+def _masked_sum(losses: Array, counted: Array) -> Loss:
+    return Loss(jnp.where(counted, losses, 0).sum(), counted.sum(dtype=jnp.float32), {})
+
+
 @dataclasses.dataclass(frozen=True)
-class CalmTask:
+class CalmTask(_LanguageModelTask):
     config: CalmConfig
     autoencoder: AutoencoderConfig
     window: int
@@ -136,19 +162,9 @@ class CalmTask:
 
     def loss(self, model: Calm, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # A block that starts with padding opens a document, and is there only as context.
-        counted = tokens[:, model.block_size :: model.block_size] != self.pad
-        losses = jnp.where(counted, model.loss(tokens, key, rows=rows, remat=remat), 0)
-        return Loss(losses.sum(), counted.sum(dtype=jnp.float32), {})
-
-    def validate(self, *arguments: Any) -> dict[str, float]:
-        result = evaluate_language_model(*arguments)
-        scores = {f"brier_{n}": score for n, score in enumerate(result["brier"], 1)}
-        return {**scores, "brier_lm": result["brier_lm"]}
-
-    def sample(self, model: Calm, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
-        length = min(64, model.context // 2)
-        [output] = generate(model, tokenizer, prompt, max_new_tokens=length, seed=seed).outputs
-        return {"sample": prompt + output.text}
+        starts = tokens[:, model.block_size :: model.block_size]
+        losses = model.loss(unmarked(tokens), key, rows=rows, remat=remat)
+        return _masked_sum(losses, (starts >= 0) & (starts != self.pad))
 
     @property
     def training_flops(self) -> float:
@@ -162,4 +178,47 @@ class CalmTask:
         return memory.calm_bytes(self.config, share)
 
 
-TASKS: dict[str, Any] = {AutoencoderConfig.kind: AutoencoderTask, CalmConfig.kind: CalmTask}
+@dataclasses.dataclass(frozen=True)
+class TransformerTask(_LanguageModelTask):
+    config: TransformerConfig
+    autoencoder: None
+    window: int
+    pad: int
+    dtype: jnp.dtype
+
+    needs_autoencoder: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require_window(self.window, 1, self.config.backbone.max_positions)
+
+    @property
+    def packing(self) -> Packing:
+        return self.config.packing
+
+    def init(self, key: PRNGKeyArray, autoencoder: None) -> Transformer:
+        return Transformer(self.config, dtype=self.dtype, rngs=nnx.Rngs(key))
+
+    def loss(self, model: Transformer, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
+        return _masked_sum(model.loss(unmarked(tokens), remat=remat), tokens[:, 1:] >= 0)
+
+    def validate(self, *arguments: Any) -> dict[str, float]:
+        perplexity = evaluate_perplexity(*arguments)["perplexity"]
+        return {"perplexity": perplexity, **super().validate(*arguments)}
+
+    @property
+    def training_flops(self) -> float:
+        return 3 * flops.transformer_flops(self.config, self.window // 2)
+
+    @property
+    def inference_flops(self) -> float:
+        return flops.transformer_flops(self.config, self.window)
+
+    def working_bytes(self, share: memory.Share) -> int:
+        return memory.transformer_bytes(self.config, share)
+
+
+TASKS: dict[str, Any] = {
+    AutoencoderConfig.kind: AutoencoderTask,
+    CalmConfig.kind: CalmTask,
+    TransformerConfig.kind: TransformerTask,
+}

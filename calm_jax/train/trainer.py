@@ -15,12 +15,13 @@ from calm_jax.data.shards import Mixture
 from calm_jax.errors import Diverged, Interrupted
 from calm_jax.io import checkpoints
 from calm_jax.io.run import CHECKPOINTS
+from calm_jax.io.stored import Stored
 from calm_jax.locks import exclusive
 from calm_jax.paths import Path
 from calm_jax.progress import stderr, warn
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig
-from calm_jax.train.inputs import make_task
+from calm_jax.train.inputs import Start, make_task
 from calm_jax.train.metrics import read_metrics
 from calm_jax.train.monitor import Job, Monitor
 from calm_jax.train.preemption import stop_requests
@@ -34,12 +35,13 @@ def train(
     out: Path,
     mesh: Mesh,
     *,
-    autoencoder: Path | None = None,
+    autoencoder: Stored | None = None,
+    init: Stored | None = None,
     profile: range | None = None,
     wandb: str | None = None,
 ) -> dict[str, Any]:
     """Trains up to `config.steps`, from the last checkpoint in `out` if there is one."""
-    task, frozen = make_task(config, data, autoencoder)
+    task, start = make_task(config, data, autoencoder, init)
     program.require_even_batch(config, mesh)
     if config.valid_every and not any(len(corpus.valid) for corpus in data.corpora):
         warn("The data has no validation split, so there will be no validation scores.")
@@ -47,18 +49,19 @@ def train(
     with contextlib.ExitStack() as lock:
         on_leader(lambda: lock.enter_context(exclusive(out)))
         require_shared(out)
-        done = on_leader(lambda: open_run(out, config, data, frozen))
+        done = on_leader(lambda: open_run(out, config, data, start))
         if done:
             stderr.print(f"{out} is at step {done:,} of {config.steps:,}.")
         if done < config.steps:
-            _run_steps(job, _initial_state(job, frozen, done), done)
+            _run_steps(job, _initial_state(job, start, done), done)
         return on_leader(lambda: _summary(job, max(done, config.steps)))
 
 
-def _initial_state(job: Job, autoencoder: Any, done: int) -> TrainState:
+def _initial_state(job: Job, start: Start, done: int) -> TrainState:
     if not done:
-        return program.fresh_state(job.task, job.config, autoencoder, job.mesh)
-    template = program.placed(program.state_shapes(job.task, job.config, autoencoder), job.mesh)
+        return program.fresh_state(job.task, job.config, *start, job.mesh)
+    shapes = program.state_shapes(job.task, job.config, start.autoencoder)
+    template = program.placed(shapes, job.mesh)
     restore = functools.partial(checkpoints.restore, job.out / CHECKPOINTS, done)
     return TrainState(*(restore(*item) for item in template._asdict().items()))
 

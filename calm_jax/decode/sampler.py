@@ -1,0 +1,115 @@
+"""Chooses the next block of either kind of model, at a temperature."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from calm_jax.decode.temperature import (
+    Sample,
+    order,
+    sample_batch,
+    sample_batch_lazily,
+    sample_exact,
+)
+from calm_jax.errors import InputError
+from calm_jax.models.base import DrawsLazily, HasLogits, LanguageModel
+
+MAX_CANDIDATES = 2**16
+
+_CANDIDATES, _EXACT_BUDGET, _EXACT_CHUNK = 200, 4096, 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """Hashable settings, which `generate` documents."""
+
+    temperature: float = 1.0
+    candidates: int | None = None
+    exact: bool = False
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if self.candidates is not None and not 1 <= self.candidates <= MAX_CANDIDATES:
+            raise InputError(
+                f"--candidates is from 1 to {MAX_CANDIDATES:,}, not {self.candidates}."
+            )
+        if not 0 < self.top_p <= 1 or (self.top_k is not None and self.top_k < 1):
+            raise InputError("--top-p is above 0 and at most 1, and --top-k is at least 1.")
+
+    @property
+    def budget(self) -> int:
+        """The most draws for one block."""
+        return self.candidates or (_EXACT_BUDGET if self.exact else _CANDIDATES)
+
+    def check(self, model: LanguageModel) -> None:
+        if isinstance(model, HasLogits):
+            return
+        order(self.temperature)
+        if self.top_k or self.top_p < 1:
+            raise InputError(
+                "--top-k and --top-p need logits, which CALM does not have. Lower --temperature."
+            )
+
+    def draws_at_once(self, model: LanguageModel) -> int:
+        if isinstance(model, HasLogits) or self.temperature == 1:
+            return 1
+        return _EXACT_CHUNK if self.exact else self.budget
+
+    def __call__(
+        self, model: LanguageModel, hidden: Float[Array, "width"], key: PRNGKeyArray
+    ) -> Sample:
+        if isinstance(model, HasLogits):
+            token = self._from_logits(model.logits(hidden), key)
+            return Sample(token[None], jnp.int32(1), jnp.bool(False))
+        draw = functools.partial(model.draw, hidden)
+        if self.temperature == 1:
+            return Sample(draw(key, 1)[0], jnp.int32(1), jnp.bool(False))
+        if self.exact:
+            return sample_exact(draw, key, self.temperature, self.budget, chunk=_EXACT_CHUNK)
+        if isinstance(model, DrawsLazily):
+            lazy = functools.partial(model.draw_lazily, hidden)
+            return sample_batch_lazily(lazy, key, self.temperature, self.budget, model.block_size)
+        return sample_batch(draw, key, self.temperature, self.budget)
+
+    def _from_logits(self, logits: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
+        """Temperature, then top-k, then top-p, in the order of `transformers`."""
+        if self.temperature < 1e-30:  # where dividing would overflow
+            return logits.argmax()
+        weights = jnp.exp((logits - logits.max()) / self.temperature)
+        if self.top_k and self.top_k < len(weights):
+            weights = jnp.where(logits >= lax.top_k(logits, self.top_k)[0][-1], weights, 0)
+        if self.top_p < 1:
+            weights = jnp.where(weights >= _nucleus_floor(weights, self.top_p), weights, 0)
+        return _weighted_choice(weights, key)
+
+
+def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Array:
+    """The largest weight such that those at or above it hold `share` of the total.
+
+    Positive floats are ordered as their bits are, so it is found bit by bit, without a sort.
+    """
+    wanted = share * weights.sum()
+
+    def try_bit(i: Array, floor: Array) -> Array:
+        higher = floor | (1 << (29 - i))  # a weight is at most 1, so its top two bits are 0
+        kept = jnp.where(weights >= lax.bitcast_convert_type(higher, jnp.float32), weights, 0)
+        return jnp.where(kept.sum() >= wanted, higher, floor)
+
+    return lax.bitcast_convert_type(lax.fori_loop(0, 30, try_bit, jnp.int32(0)), jnp.float32)
+
+
+def _weighted_choice(weights: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
+    """A row of a square table, then a column: 2√V random numbers in place of V."""
+    side = math.isqrt(len(weights) - 1) + 1
+    table = jnp.pad(weights, (0, side**2 - len(weights))).reshape(side, side)
+    noise = jax.random.gumbel(key, (2, side))
+    row = jnp.argmax(jnp.log(table.sum(1)) + noise[0])
+    return row * side + jnp.argmax(jnp.log(table[row]) + noise[1])

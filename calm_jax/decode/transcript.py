@@ -1,0 +1,91 @@
+"""Turns the blocks drawn so far into text, and finds where each continuation ends."""
+
+import bisect
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from calm_jax.decode.temperature import Sample
+from calm_jax.text.tokenizer import Tokenizer
+
+StopReason = Literal["eos", "stop", "length"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What follows one prompt.
+
+    Attributes:
+        text: Without special tokens, and without the stop string that ended it.
+        tokens: Up to and including a final EOS, or the token that completes a stop string.
+        draws: How many draws of the model its blocks were chosen from.
+        fallbacks: For how many of its blocks the draws matched too rarely for the temperature.
+    """
+
+    text: str
+    tokens: list[int]
+    stop_reason: StopReason
+    draws: int
+    fallbacks: int
+
+
+class Transcript:
+    """Passes text to `on_text` once nothing can take it back, one prompt after another."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompts: list[list[int]],
+        limit: int,
+        stop: Sequence[str],
+        on_text: Callable[[int, str], None] | None,
+    ) -> None:
+        self._tokenizer, self._prompts, self._limit, self._stop = tokenizer, prompts, limit, stop
+        self._on_text, self._showing, self._shown = on_text, 0, 0
+        self._settled: dict[int, str] = {}
+        self.outputs: dict[int, Output] = {}
+
+    def update(self, index: int, drawn: Sample) -> None:
+        """`drawn` holds all blocks so far of the prompt at `index`."""
+        if index in self.outputs:
+            return
+        tokens, text, reason = self._cut(index, drawn.value.ravel()[: self._limit].tolist())
+        if reason:
+            blocks = -(-len(tokens) // drawn.value.shape[1])
+            costs = (int(cost[:blocks].sum()) for cost in (drawn.draws, drawn.fell_back))
+            self.outputs[index] = Output(text, tokens, reason, *costs)
+        self._settled[index] = text if reason else self._certain(text)
+        while self._on_text and self._showing in self._settled:
+            if new := self._settled[self._showing][self._shown :]:
+                self._on_text(self._showing, new)
+            self._shown += len(new)
+            if self._showing not in self.outputs:
+                break
+            self._showing, self._shown = self._showing + 1, 0
+
+    def _cut(self, index: int, tokens: list[int]) -> tuple[list[int], str, StopReason | None]:
+        def has_stop(length: int) -> bool:
+            text = self._text(index, tokens[:length])
+            return any(stop in text for stop in self._stop)
+
+        ends = [i for i, token in enumerate(tokens) if token in self._tokenizer.stops]
+        length = ends[0] if ends else len(tokens)
+        if self._stop and has_stop(length):
+            tokens = tokens[: bisect.bisect_left(range(length), True, key=has_stop)]
+            text = self._text(index, tokens)
+            return tokens, text[: min(text.index(s) for s in self._stop if s in text)], "stop"
+        reason: StopReason | None = "eos" if ends else "length" if length == self._limit else None
+        return tokens[: length + 1], self._text(index, tokens[:length]), reason
+
+    def _certain(self, text: str) -> str:
+        """Without an end that may become a whole character, or a stop string."""
+        text = text.rstrip("\ufffd")
+        begun = [n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n])]
+        return text[: len(text) - max(begun, default=0)]
+
+    def _text(self, index: int, tokens: list[int]) -> str:
+        """Decoded after the prompt, since some tokenizers drop the space that starts a text."""
+        prompt = self._prompts[index]
+        before, after = self._tokenizer.decode(prompt), self._tokenizer.decode(prompt + tokens)
+        return after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071 (not paths)

@@ -1,0 +1,107 @@
+"""What the flow and diffusion heads share: their network, and their draws in training."""
+
+import abc
+import dataclasses
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from calm_jax.config import Bound, Count
+from calm_jax.core.random import by_row
+from calm_jax.core.types import Posterior
+from calm_jax.heads.base import HeadConfig
+from calm_jax.layers.linear import FAN_IN, FAN_OUT, Linear
+from calm_jax.layers.norms import LayerNorm, standardize
+
+TIMES = 1000
+Steps = Annotated[int, Bound(lambda n: 1 <= n <= TIMES, f"between 1 and {TIMES}")]
+
+_FREQUENCIES = (10_000.0 ** -(np.arange(128) / 128)).astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DenoiserConfig(HeadConfig):
+    blocks: Count = 4
+    samples: Count = 8  # replicas of each state in training
+
+    @property
+    @abc.abstractmethod
+    def evaluations(self) -> int:
+        """How often one draw runs the network."""
+
+    def _pass_flops(self, width: int, latent_size: int) -> int:
+        return 2 * ((5 * self.blocks + 2) * width**2 + 2 * latent_size * width)
+
+    def sampling_flops(self, width: int, latent_size: int) -> int:
+        return 2 * width**2 + self.evaluations * self._pass_flops(width, latent_size)
+
+    def training_flops(self, width: int, latent_size: int) -> int:
+        time = 2 * width * (width + 2 * len(_FREQUENCIES))
+        return 2 * width**2 + self.samples * (time + self._pass_flops(width, latent_size))
+
+    def training_activations(self, width: int, latent_size: int, remat: bool) -> int:
+        return self.samples * width * (self.blocks + 12 if remat else 7 * self.blocks + 6)
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.modulation = Linear(width, 3 * width, std=0.0, rngs=rngs)
+        self.norm = LayerNorm(width)
+        self.up = Linear(width, width, FAN_OUT, std=None, rngs=rngs)
+        self.down = Linear(width, width, FAN_IN, std=None, rngs=rngs)
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        shift, scale, gate = jnp.split(self.modulation(y), 3, axis=-1)
+        return x + gate * self.down(jax.nn.silu(self.up(self.norm(x) * (1 + scale) + shift)))
+
+
+class Denoiser(nnx.Module):
+    """An MLP on a noisy latent, whose norms are modulated by the time and the backbone's state."""
+
+    def __init__(
+        self, blocks: int, width: int, latent_size: int, outputs: int, *, rngs: nnx.Rngs
+    ) -> None:
+        self.time_in = Linear(2 * len(_FREQUENCIES), width, FAN_OUT, rngs=rngs)
+        self.time_out = Linear(width, width, FAN_IN, rngs=rngs)
+        self.state_in = Linear(width, width, std=None, rngs=rngs)
+        self.latent_in = Linear(latent_size, width, std=None, rngs=rngs)
+        self.blocks = nnx.List([Block(width, rngs=rngs) for _ in range(blocks)])
+        self.out_modulation = Linear(width, 2 * width, std=0.0, rngs=rngs)
+        self.out = Linear(width, outputs, std=0.0, rngs=rngs)
+
+    def __call__(
+        self,
+        latents: Float[Array, "*#positions l"],
+        time: Int[Array, "*#positions"],
+        state: Float[Array, "*#positions width"],
+        *,
+        remat: bool = False,
+    ) -> Float[Array, "*positions outputs"]:
+        """`state` is `state_in` of the backbone's, which every step and replica shares."""
+        angles = jnp.asarray(time, jnp.float32)[..., None] * _FREQUENCIES
+        waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1).astype(state.dtype)
+        y = jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(waves))) + state)
+        x = self.latent_in(latents.astype(state.dtype))
+        apply = jax.checkpoint(Block.__call__) if remat else Block.__call__
+        for block in self.blocks:
+            x = apply(block, x, y)
+        shift, scale = jnp.split(self.out_modulation(y), 2, axis=-1)
+        return self.out(standardize(x).astype(x.dtype) * (1 + scale) + shift).astype(jnp.float32)
+
+
+def replicas(
+    target: Posterior, key: PRNGKeyArray, count: int, rows: Int[Array, "batch"] | None
+) -> tuple[Array, Array, Array]:
+    """For each replica of each position: a latent from `target`, a time in [0, 1), and noise."""
+    latent_key, time_key, noise_key = jax.random.split(key, 3)
+    shape = count, *target.mean.shape
+    return (
+        target.mean
+        + jnp.exp(target.log_std) * by_row(jax.random.normal, latent_key, shape, rows, 1),
+        by_row(jax.random.uniform, time_key, shape[:-1], rows, 1),
+        by_row(jax.random.normal, noise_key, shape, rows, 1),
+    )

@@ -1,0 +1,91 @@
+"""The flow-matching head: a learnt velocity carries noise to a latent vector."""
+
+import dataclasses
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from calm_jax.core.types import Posterior
+from calm_jax.heads.denoiser import TIMES, Denoiser, DenoiserConfig, Steps, replicas
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FlowHeadConfig(DenoiserConfig):
+    """The defaults are the original's."""
+
+    kind: ClassVar[str] = "flow"
+
+    sampling_steps: Steps = 10
+    solver: Literal["midpoint", "euler"] = "midpoint"
+
+    def build(self, width: int, latent_size: int, *, rngs: nnx.Rngs) -> "FlowHead":
+        return FlowHead(self, width, latent_size, rngs=rngs)
+
+    @property
+    def evaluations(self) -> int:
+        return self.sampling_steps * (2 if self.solver == "midpoint" else 1)
+
+
+def _whole_time(tau: Array | np.ndarray) -> Array:
+    return jnp.asarray(tau * np.float32(TIMES)).astype(jnp.int32)
+
+
+class FlowHead(nnx.Module):
+    """A `Head` trained to predict z − x₀ at (1 − τ)x₀ + τz.
+
+    >>> head = FlowHead(FlowHeadConfig(blocks=1), width=16, latent_size=4, rngs=nnx.Rngs(0))
+    >>> head.sample(jnp.ones((5, 16)), jax.random.key(0), n=3).shape
+    (3, 5, 4)
+    """
+
+    def __init__(
+        self, config: FlowHeadConfig, width: int, latent_size: int, *, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.latent_size = config, latent_size
+        self.net = Denoiser(config.blocks, width, latent_size, latent_size, rngs=rngs)
+
+    def __call__(
+        self, hidden: Float[Array, "*positions width"], noise: Float[Array, "*n_positions l"]
+    ) -> Float[Array, "*n_positions l"]:
+        """The latents that standard normal `noise` flows to."""
+        state, count = self.net.state_in(hidden), self.config.sampling_steps
+        starts = (np.arange(count) / count).astype(np.float32)
+
+        def step(x: Array, times: tuple[Array, Array]) -> tuple[Array, None]:
+            velocity = self.net(x, times[0], state)
+            if self.config.solver == "midpoint":
+                velocity = self.net(x + velocity / (2 * count), times[1], state)
+            return x + velocity / count, None
+
+        times = _whole_time(starts), _whole_time(starts + np.float32(0.5 / count))
+        return lax.scan(step, noise, times)[0]
+
+    def sample(
+        self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
+    ) -> Float[Array, "n *positions l"]:
+        return self(hidden, jax.random.normal(key, (n, *hidden.shape[:-1], self.latent_size)))
+
+    def loss_at(
+        self, hidden: Array, latents: Array, tau: Array, noise: Array, *, remat: bool = False
+    ) -> Array:
+        """The loss with its random draws given."""
+        between = (1 - tau[..., None]) * noise + tau[..., None] * latents
+        velocity = self.net(between, _whole_time(tau), self.net.state_in(hidden), remat=remat)
+        return jnp.mean((velocity - (latents - noise)) ** 2, -1)
+
+    def loss(
+        self,
+        hidden: Float[Array, "*positions width"],
+        target: Posterior,
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, "batch"] | None = None,
+        remat: bool = False,
+    ) -> Float[Array, "*positions"]:
+        draws = replicas(target, key, self.config.samples, rows)
+        return self.loss_at(hidden, *draws, remat=remat).mean(0)

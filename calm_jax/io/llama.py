@@ -1,0 +1,73 @@
+"""The keys of Hugging Face's Llama config, which the original's configs share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from calm_jax.errors import InputError
+from calm_jax.layers.config import BackboneConfig
+from calm_jax.paths import Path
+
+CONFIG_NAME = "config.json"
+
+# Our key → theirs.
+_BACKBONE = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "feed_forward": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "max_positions": "max_position_embeddings",
+    "rope_theta": "rope_theta",
+    "norm_eps": "rms_norm_eps",
+}
+_SCALING = {
+    "factor": "factor",
+    "low_turns": "low_freq_factor",
+    "high_turns": "high_freq_factor",
+    "original_positions": "original_max_position_embeddings",
+}
+_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_ABSENT = "use_sliding_window", "quantization_config", "dfloat11_config"
+
+
+def ours(settings: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    return {key: settings[name] for key, name in keys.items() if settings.get(name) is not None}
+
+
+def theirs(config: Any, keys: Mapping[str, str]) -> dict[str, Any]:
+    return {name: getattr(config, key) for key, name in keys.items()}
+
+
+def architecture(settings: Mapping[str, Any]) -> str:
+    names = settings.get("architectures")
+    return str(names[0] if isinstance(names, list) and names else settings.get("model_type"))
+
+
+def require_supported(settings: Mapping[str, Any], name: str) -> None:
+    wrong = [key for key, value in _FIXED.items() if settings.get(key, value) != value]
+    if wrong := wrong + [key for key in _ABSENT if settings.get(key)]:
+        raise InputError(f"{name} has {wrong[0]} = {settings[wrong[0]]}, which is not supported.")
+
+
+def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`BackboneConfig` as a dictionary."""
+    # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters.
+    key = "rope_parameters" if settings.get("rope_parameters") else "rope_scaling"
+    rope = settings.get(key) or {"rope_type": "default"}
+    kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+    if kind not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+        raise InputError(f"{folder} has {key} = {rope}; only Llama 3's scaling is supported.")
+    if "num_attention_heads" not in settings:  # no tensor's shape would expose a wrong default
+        raise InputError(f"{folder / CONFIG_NAME} lacks num_attention_heads.")
+    scaling = {"rope_scaling": ours(rope, _SCALING)} if kind == "llama3" else {}
+    return ours({**settings, **rope}, _BACKBONE) | scaling
+
+
+def write_backbone(config: BackboneConfig) -> dict[str, Any]:
+    scaling = config.rope_scaling and {
+        "rope_type": "llama3",
+        **theirs(config.rope_scaling, _SCALING),
+    }
+    sizes = {"num_key_value_heads": config.num_kv_heads, "head_dim": config.channels}
+    return theirs(config, _BACKBONE) | sizes | _FIXED | {"rope_scaling": scaling}

@@ -1,0 +1,58 @@
+"""The shape of a backbone."""
+
+import dataclasses
+
+from calm_jax.config import Config, Count, Positive
+from calm_jax.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RopeScaling(Config):
+    """Llama 3's stretch of the rotary embedding. The defaults are Llama 3.1's.
+
+    Channels that turn under `low_turns` times in `original_positions` slow down by `factor`, those
+    over `high_turns` keep their speed, and those in between blend the two.
+    """
+
+    factor: Positive = 8.0
+    low_turns: Positive = 1.0
+    high_turns: Positive = 4.0
+    original_positions: Count = 8192
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BackboneConfig(Config):
+    """The defaults are CALM-M's."""
+
+    layers: Count = 16
+    width: Count = 1024
+    feed_forward: Count = 2752
+    heads: Count = 16
+    kv_heads: Count | None = None  # as many as `heads`
+    head_size: Count | None = None  # width / heads
+    max_positions: Count = 2048
+    rope_theta: Positive = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False  # as in Qwen2
+    qk_norm: bool = False  # as in Qwen3
+    norm_eps: Positive = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head_size is None and self.width % (2 * self.heads):
+            raise InputError(
+                f"width ({self.width}) must split into heads ({self.heads}) of an even size."
+            )
+        if self.channels % 2:
+            raise InputError(f"head_size ({self.head_size}) must be even.")
+        if self.heads % self.num_kv_heads:
+            raise InputError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads}).")
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def channels(self) -> int:
+        """Of one head."""
+        return self.head_size or self.width // self.heads

@@ -1,0 +1,108 @@
+"""The token Transformer: a Llama that predicts one token a step, and has logits."""
+
+import copy
+import dataclasses
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.config import Config, Count
+from calm_jax.kernels import vocabulary
+from calm_jax.layers.backbone import Backbone
+from calm_jax.layers.config import BackboneConfig
+from calm_jax.layers.linear import Embedding
+from calm_jax.text.packing import Packing
+from calm_jax.weights import Weight
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig(Config):
+    """The defaults are the paper's Transformer-M."""
+
+    kind: ClassVar[str] = "transformer"
+    block_size: ClassVar[int] = 1
+
+    vocab_size: Count = 128_257
+    tied: bool = False  # the embedding is also the output matrix
+    packing: Packing = "documents"
+    backbone: BackboneConfig = dataclasses.field(default=BackboneConfig())
+
+    def build(self, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Transformer":
+        return Transformer(self, dtype=dtype, rngs=rngs)
+
+
+class Transformer(nnx.Module):
+    """A `LanguageModel` with K = 1. Parameters are float32, and the layers compute in `dtype`.
+
+    >>> backbone = BackboneConfig(layers=1, width=16, feed_forward=32, heads=2)
+    >>> model = Transformer(TransformerConfig(vocab_size=50, backbone=backbone), rngs=nnx.Rngs(0))
+    >>> model.logits(model(jnp.arange(6)[None])).shape
+    (1, 6, 50)
+    """
+
+    block_size: ClassVar[int] = 1
+
+    def __init__(
+        self, config: TransformerConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        shape = config.vocab_size, config.backbone.width
+        self.config = config
+        self.embedding = Embedding(*shape, dtype=dtype, rngs=rngs)
+        self.backbone = Backbone(config.backbone, rngs=rngs)
+        if not config.tied:
+            self.output = Embedding(*shape, dtype=dtype, rngs=rngs)
+
+    @property
+    def context(self) -> int:
+        return self.config.backbone.max_positions
+
+    @property
+    def packing(self) -> Packing:
+        return self.config.packing
+
+    @property
+    def _table(self) -> Weight:
+        return (self.embedding if self.config.tied else self.output).weight
+
+    def __call__(
+        self, tokens: Int[Array, "batch n"], *, remat: bool = False
+    ) -> Float[Array, "batch n width"]:
+        """The state after each token, which predicts the next one."""
+        return self.backbone(self.embedding(tokens), remat=remat)
+
+    def logits(self, hidden: Float[Array, "*positions width"]) -> Float[Array, "*positions vocab"]:
+        return self._table.matmul(hidden, transposed=True).astype(jnp.float32)
+
+    def loss(
+        self, tokens: Int[Array, "batch n"], *, remat: bool = False
+    ) -> Float[Array, "batch n-1"]:
+        """−log p of every token but the first, found without the full logits."""
+        # The last token rides along unscored, so that a power-of-two length stays one.
+        hidden, upcoming = self(tokens, remat=remat), jnp.roll(tokens, -1, axis=-1)
+        return vocabulary.cross_entropy(hidden, self._table.materialize(), upcoming)[:, :-1]
+
+    def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
+        return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)
+
+    def extend(
+        self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n"]
+    ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
+        return self.backbone.extend(caches, self.embedding(tokens))
+
+    def draw(
+        self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
+    ) -> Int[Array, "n *positions 1"]:
+        return jax.random.categorical(key, self.logits(hidden), shape=(n, *hidden.shape[:-1]))[
+            ..., None
+        ]
+
+    def unstacked(self) -> Self:
+        """The same model with separate arrays for each layer, which decodes faster."""
+        model = copy.copy(self)
+        model.backbone = self.backbone.unstacked()
+        return model

@@ -1,0 +1,1 @@
+"""Grids of training runs, scored and set side by side."""

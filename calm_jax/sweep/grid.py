@@ -1,0 +1,189 @@
+"""From a sweep's file and overrides to its cells."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+from calm_jax.config import Bound, Config, Count, flatten, from_dict, unknown_key
+from calm_jax.errors import InputError
+from calm_jax.models import CalmConfig
+from calm_jax.paths import as_path, is_file
+from calm_jax.train.config import PRESETS, TrainConfig, load_config, presets, read_yaml
+from calm_jax.train.tasks import TASKS
+
+MAX_CELLS = 1000
+
+_SHIPPED = PRESETS / "sweeps"
+_KEYS = "model", "autoencoder", "set", "grid"
+_SHARED = "block_size", "latent_size"  # on which a model and its autoencoder must agree
+
+# An axis: the overrides of each of its points, by the point's label.
+_Axis = dict[str, list[str]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scoring(Config):
+    window: Count | None = None  # the run's own
+    samples: Annotated[int, Bound(lambda n: 2 <= n <= 1024, "between 2 and 1024")] = 16
+    max_windows: Count | None = None
+
+
+class Recipe(NamedTuple):
+    config: str
+    overrides: tuple[str, ...]
+
+    def resolve(self, defaults: dict[str, Any] | None = None) -> TrainConfig:
+        return load_config(self.config, self.overrides, defaults=defaults)
+
+
+class Cell(NamedTuple):
+    labels: dict[str, str]  # by axis
+    model: Recipe
+    autoencoder: Recipe | None  # to train first
+    scoring: Scoring
+
+    @property
+    def folder(self) -> str:
+        words = re.findall(r"[\w.]+", " ".join(self.labels.values()), re.ASCII)
+        return f"run-{'-'.join(words)[:60]}-{_digest(self.model, self.autoencoder)}"
+
+    @property
+    def autoencoder_folder(self) -> str:
+        """Cells that ask for the same autoencoder share it."""
+        return f"autoencoder-{_digest(self.autoencoder)}"
+
+
+def _digest(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
+
+
+def shipped() -> list[str]:
+    names = sorted(file.stem for file in _SHIPPED.glob("*.yaml"))
+    return names + [f"tiny-{name}" for name in names]
+
+
+def read_cells(
+    name: str, overrides: Sequence[str], has_autoencoder: bool, common: Sequence[str] = ()
+) -> list[Cell]:
+    """Every cell, checked. An override with commas, such as `lr=1e-3,2e-3`, is one more axis.
+
+    `common` overrides are for the autoencoders too.
+    """
+    sweep = _read(name)
+    fixed = _assignments(sweep.get("set") or {}, "set")
+    grid = _mapping(sweep.get("grid") or {}, "grid")
+    axes = {str(key): _axis(str(key), points) for key, points in grid.items()}
+    for override in overrides:
+        key, _, value = override.partition("=")
+        axes.pop(key, None)
+        if "," in value and not value.startswith("{"):
+            axes[key] = _axis(key, [word.strip() for word in value.split(",")])
+        else:
+            fixed.append(override)
+    if not axes:
+        raise InputError(f"{name} has no grid. Add an axis, such as lr=1e-3,2e-3.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_CELLS:
+        raise InputError(f"The grid has {count:,} cells, and the limit is {MAX_CELLS:,}.")
+    cells = []
+    for point in itertools.product(*axes.values()):
+        labels = dict(zip(axes, point, strict=True))
+        changes = fixed + [change for axis in axes for change in axes[axis][labels[axis]]]
+        try:
+            cells.append(_cell(sweep, labels, changes, has_autoencoder, common))
+        except InputError as error:
+            where = ", ".join(f"{axis}={label}" for axis, label in labels.items())
+            raise InputError(f"At {where}: {error}") from None
+    return cells
+
+
+def _read(name: str) -> dict[str, Any]:
+    if name in shipped():
+        sweep = read_yaml(_SHIPPED / f"{name.removeprefix('tiny-')}.yaml")
+        tiny = {"model": "tiny-calm", "autoencoder": "tiny-autoencoder", **sweep.pop("tiny", {})}
+        return sweep | tiny if name.startswith("tiny-") else sweep
+    if name in presets():
+        return {"model": name}
+    if not is_file(path := as_path(name)):
+        raise InputError(f"{name} is no file, no preset and no sweep ({', '.join(shipped())}).")
+    sweep = read_yaml(path)
+    if not (isinstance(sweep.get("model"), str) or {"grid", "set"} & sweep.keys()):
+        return {"model": name}  # a training config
+    for key in sweep:
+        if key not in _KEYS:
+            raise unknown_key(str(key), _KEYS)
+    configs = {key: str(sweep[key]) for key in ("model", "autoencoder") if key in sweep}
+    if "model" not in configs:
+        raise InputError(f"{path} must name the config to vary, as in `model: tiny-calm`.")
+    return sweep | {k: v if v in presets() else str(path.parent / v) for k, v in configs.items()}
+
+
+def _mapping(value: Any, name: str) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"In a sweep, {name} must hold keys and values.")
+    return value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise InputError("A sweep's values are single. Give a point of several keys a name.")
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def _assignments(settings: Any, name: str) -> list[str]:
+    return [f"{key}={_text(value)}" for key, value in flatten(_mapping(settings, name)).items()]
+
+
+def _axis(key: str, points: Any) -> _Axis:
+    if isinstance(points, dict) and points:
+        return {_text(k): _assignments(v or {}, f"grid.{key}.{k}") for k, v in points.items()}
+    if not isinstance(points, list) or not points:
+        raise InputError(f"In a sweep, grid.{key} must be a list of values, or named points.")
+    return {text: [f"{key}={text}"] for text in map(_text, points)}
+
+
+def _cell(
+    sweep: dict[str, Any],
+    labels: dict[str, str],
+    changes: list[str],
+    has_autoencoder: bool,
+    common: Sequence[str],
+) -> Cell:
+    own, frozen, scoring = [*common], [*common], {}
+    for change in changes:
+        key, _, value = change.partition("=")
+        section, _, rest = key.partition(".")
+        if section == "eval":
+            scoring[rest] = None if value == "null" else value
+        elif key.rpartition(".")[2] in _SHARED:
+            for changed in own, frozen:
+                changed.append(f"{key.rpartition('.')[2]}={value}")
+        elif section == "autoencoder":
+            frozen.append(f"{rest}={value}")
+        else:
+            own.append(change)
+    model, autoencoder = Recipe(sweep["model"], tuple(own)), None
+    config, frozen_config = model.resolve(), None
+    if isinstance(config.model, CalmConfig) and not has_autoencoder:
+        default = "tiny-autoencoder" if model.config.startswith("tiny-") else None
+        if not (name := sweep.get("autoencoder", default)):
+            raise InputError("A CALM model needs --autoencoder, or `autoencoder:` in the sweep.")
+        autoencoder = Recipe(name, tuple(frozen))
+        frozen_config = _checked(autoencoder.resolve(), None)
+        if frozen_config.kind != "autoencoder":
+            raise InputError(f"{name} is not the config of an autoencoder.")
+    elif any(change.startswith("autoencoder.") for change in changes):
+        raise InputError("This sweep has no autoencoder to train, so it takes no autoencoder.KEY.")
+    if frozen_config or not isinstance(config.model, CalmConfig):
+        _checked(config, frozen_config)
+    return Cell(labels, model, autoencoder, from_dict(Scoring, scoring, "eval."))
+
+
+def _checked(config: TrainConfig, frozen: Any) -> Any:
+    """The model's config, once its task has accepted it."""
+    TASKS[config.model.kind](config.model, frozen, config.data.window, 0, "float32")
+    return config.model

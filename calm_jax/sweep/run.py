@@ -1,0 +1,105 @@
+"""Trains and scores each cell of a sweep, once."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from calm_jax.core.hosts import on_leader
+from calm_jax.data.evaluation import evaluation_tokens
+from calm_jax.data.shards import Mixture
+from calm_jax.errors import Diverged
+from calm_jax.eval.language_model import evaluate_language_model
+from calm_jax.eval.perplexity import evaluate_perplexity
+from calm_jax.eval.reconstruction import evaluate_autoencoder
+from calm_jax.eval.windows import Protocol
+from calm_jax.io.load import load
+from calm_jax.locks import exclusive
+from calm_jax.models import Autoencoder, Transformer
+from calm_jax.paths import Path
+from calm_jax.progress import stderr, warn
+from calm_jax.storage import Manifest, require_empty
+from calm_jax.sweep.grid import Cell, Recipe
+from calm_jax.sweep.report import write_report
+from calm_jax.text.readers import Reader
+from calm_jax.train.inputs import model_defaults, read_model
+from calm_jax.train.trainer import train
+
+MANIFEST = Manifest("calm-sweep.json", version=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    data: Mixture
+    valid: Sequence[str]  # the text to score on
+    out: Path
+    mesh: Mesh
+    autoencoder: Path | None
+
+    def run(self, cells: Sequence[Cell]) -> dict[str, Any]:
+        with contextlib.ExitStack() as lock:
+            on_leader(lambda: lock.enter_context(exclusive(self.out)))
+            stored = on_leader(self._open)
+            if self._tokens(1)[1] == "train":
+                warn(f"{self.valid[0]} has no validation split, so scores are on training text.")
+            rows = []
+            for number, cell in enumerate(cells, 1):
+                where = ", ".join(f"{axis}={label}" for axis, label in cell.labels.items())
+                stderr.print(f"{number}/{len(cells)}  {where}", style="bold")
+                rows.append({"labels": cell.labels, **self._outcome(cell, stored)})
+                paths = on_leader(lambda: self._save(stored, rows))
+                jax.clear_caches()  # no two cells share a program
+        return {"cells": rows, **paths}
+
+    def _open(self) -> dict[str, Any]:
+        if not MANIFEST.is_in(self.out):
+            require_empty(self.out, "sweep")
+            MANIFEST.write(self.out, {"scores": {}})
+        return MANIFEST.read(self.out)["scores"]
+
+    def _save(self, stored: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, str]:
+        MANIFEST.write(self.out, {"scores": stored})
+        return write_report(rows, self.out)
+
+    def _outcome(self, cell: Cell, stored: dict[str, Any]) -> dict[str, Any]:
+        """Finished runs are opened again, so that they refuse other data."""
+        run, frozen = self.out / cell.folder, self.autoencoder
+        try:
+            if cell.autoencoder:
+                self._train(cell.autoencoder, frozen := self.out / cell.autoencoder_folder, None)
+            trained = self._train(cell.model, run, frozen)
+        except Diverged as error:
+            warn(str(error))
+            return {"status": "diverged", "path": str(run)}
+        request = {"valid": list(self.valid), "step": trained["step"], **cell.scoring.to_dict()}
+        if stored.get(cell.folder, {}).get("request") != request:
+            stored[cell.folder] = {"request": request, "scores": self._score(cell, run)}
+        return {"status": "done", **stored[cell.folder]["scores"], **trained}
+
+    def _train(self, recipe: Recipe, run: Path, autoencoder: Path | None) -> dict[str, Any]:
+        frozen = read_model(autoencoder, self.data) if autoencoder else None
+        config = recipe.resolve(model_defaults(self.data, frozen))
+        summary = train(config, self.data, run, self.mesh, autoencoder=frozen)
+        return {key: value for key, value in summary.items() if key != "tokens"}
+
+    def _tokens(self, limit: int | None) -> Any:
+        name = str(self.data.corpora[0].folder)
+        return evaluation_tokens(self.valid, self.data.tokenizer, name, Reader(), limit)
+
+    def _score(self, cell: Cell, run: Path) -> dict[str, Any]:
+        with jax.set_mesh(self.mesh):
+            loaded = load(run)
+            settings = cell.scoring.to_dict() | {"window": cell.scoring.window or loaded.window}
+            protocol = Protocol(**settings)
+            inputs = loaded.tokenizer, self._tokens(protocol.tokens_needed)[0], protocol
+            model, scores = loaded.model, {}
+            if isinstance(model, Transformer):
+                scores |= evaluate_perplexity(model, *inputs)
+            else:
+                scores |= evaluate_autoencoder(getattr(model, "autoencoder", model), *inputs)
+            if not isinstance(model, Autoencoder):
+                scores |= evaluate_language_model(model, *inputs)
+        return scores

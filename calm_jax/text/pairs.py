@@ -1,0 +1,65 @@
+"""Prompt and completion pairs, laid out so that only the completions count.
+
+In a stream of tokens a pair is its prompt, the pad token, its completion and EOS. In a window, a
+token that is only context is stored as its bitwise complement, which is negative.
+"""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+
+IGNORED = ~0  # fills a window up
+
+Tokens = TypeVar("Tokens")
+
+
+def unmarked(tokens: Tokens) -> Tokens:
+    """The ids of a window's tokens, context or not."""
+    return tokens ^ (tokens >> 31)  # type: ignore[operator]
+
+
+def _examples(tokens: np.ndarray, eos: int, pad: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A chat template puts EOS inside prompts too, so a pair ends at the first after its pad."""
+    dividers, ends = (
+        np.flatnonzero(tokens == pad),
+        np.r_[np.flatnonzero(tokens == eos), len(tokens)],
+    )
+    start = 0
+    for divider, end in zip(dividers, ends[np.searchsorted(ends, dividers)] + 1, strict=True):
+        yield tokens[start:divider], tokens[divider + 1 : end]
+        start = end
+
+
+def _pieces(example: np.ndarray, window: int, block_size: int) -> Iterator[np.ndarray]:
+    """Windows of one example, each with context before its new tokens, that score each once."""
+    first = int(np.sum(example < 0))
+    least_context = max(window // block_size // 2, 1) * block_size
+    while first < len(example):
+        start = max(min(len(example) - window, first - least_context), 0)
+        piece = example[start : start + window].copy()
+        piece[: first - start] = ~unmarked(piece[: first - start])
+        yield piece
+        first = start + window
+
+
+def lay_out_pairs(
+    tokens: np.ndarray, window: int, block_size: int, *, eos: int, pad: int, filler: int
+) -> np.ndarray:
+    """Windows of whole examples, in their order. One that is too long gets several windows.
+
+    A prompt is filled up on the left to whole blocks, just as generation will do it.
+    """
+    rows: list[np.ndarray] = []
+    used = window
+    for prompt, completion in _examples(tokens.astype(np.int32), eos, pad):
+        prompt = prompt if len(prompt) else np.array([eos], np.int32)
+        prompt = np.pad(prompt, (-len(prompt) % block_size, 0), constant_values=filler)
+        completion = np.pad(completion, (0, -len(completion) % block_size), constant_values=pad)
+        for piece in _pieces(np.r_[~prompt, completion], window, block_size):
+            if used + len(piece) > window:
+                rows.append(np.full(window, IGNORED, np.int32))
+                used = 0
+            rows[-1][used : used + len(piece)] = piece
+            used += len(piece)
+    return np.array(rows, np.int32).reshape(-1, window)

@@ -1,0 +1,63 @@
+import csv
+
+import pytest
+from helpers import SMALL_AUTOENCODER
+
+from calm_jax import InputError
+from calm_jax.sweep.grid import read_cells, shipped
+from calm_jax.sweep.report import write_report
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_every_shipped_sweep_validates_and_varies_something(name):
+    cells = read_cells(name, [], has_autoencoder=False)
+    configs = {(cell.model.resolve(), cell.autoencoder.resolve()) for cell in cells}
+    assert len(configs) == len({cell.folder for cell in cells}) == len(cells) > 2
+    assert all((model.steps < 5000) == name.startswith("tiny-") for model, _ in configs)
+
+
+def test_cells_share_autoencoders_and_agree_with_them():
+    cells = read_cells("tiny-calm", ["block_size=2,4", "lr=1e-3,2e-3", "steps=7"], False)
+    assert (len(cells), len({cell.autoencoder_folder for cell in cells})) == (4, 2)
+    last = cells[-1].model.resolve()
+    assert (last.model.block_size, last.optimizer.lr, last.steps) == (4, 2e-3, 7)
+    assert cells[0].autoencoder.resolve().model.block_size == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: tiny-calm\ngird: {lr: [1]}", "Did you mean 'grid'"),
+        ("grid: {lr: [1]}", "config to vary"),
+        ("model: tiny-calm\ngrid: {lr: 1}", "list of values"),
+        ("model: tiny-calm\ngrid: {block_size: [4, 3]}", "At block_size=3: .* K = 3"),
+        ("model: tiny-calm\ngrid: {eval.smaples: [4]}", "Did you mean 'eval.samples'"),
+        ("model: tiny-transformer\ngrid: {autoencoder.lr: [1, 2]}", "has no autoencoder"),
+        (f"model: tiny-calm\ngrid: {{seed: {list(range(1001))}}}", "limit is 1,000"),
+    ],
+    ids=range(7),
+)
+def test_mistakes_are_named_before_anything_trains(tmp_path, text, message):
+    (tmp_path / "sweep.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_cells(str(tmp_path / "sweep.yaml"), [], False)
+
+
+def test_a_sweep_survives_divergence_and_resumes(calm, data, tmp_path):
+    arguments = "sweep", *SMALL_AUTOENCODER, "steps=3", "--data", data, "--out", tmp_path
+    [first] = calm(*arguments, "lr=5e-3,5e-3")["cells"]
+    written = (tmp_path / first["path"] / "calm-run.json").read_text()
+    result = calm(*arguments, "lr=1e30,5e-3")
+    assert result["cells"][1] == first
+    assert (tmp_path / first["path"] / "calm-run.json").read_text() == written
+    with open(result["table"]) as file:
+        diverged, done = csv.DictReader(file)
+    assert (diverged["status"], diverged["loss"], done["lr"]) == ("diverged", "", "5e-3")
+    assert float(done["reconstruction_accuracy"]) == first["reconstruction_accuracy"]
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_labels_stay_text(tmp_path):
+    row = {"labels": {"a": r"=SUM($\x$)"}, "loss": -1.5, "status": "done", "path": "run"}
+    with open(write_report([row], tmp_path)["table"]) as file:
+        assert list(csv.reader(file))[1][:2] == [r"'=SUM($\x$)", "-1.5"]
