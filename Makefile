@@ -6,7 +6,7 @@ OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-tpu-compiler test-manifests lint format constraints
+.PHONY: install demo test test-tpu-compiler test-manifests test-pretrained lint format constraints
 
 install: .venv/.installed
 
@@ -40,6 +40,9 @@ test-tpu-compiler: .venv-tpu/.installed
 
 test-manifests: .venv-xpk/.installed
 	CALM_TEST_XPK=1 $(OFFLINE) $(BIN)/pytest tests/test_launch.py -k manifest
+
+test-pretrained: install
+	CALM_TEST_HUB=1 $(BIN)/pytest tests/test_transformer.py -k smollm2
 
 lint: install
 	$(INSTALL) --python .venv --editable '.[lint]'

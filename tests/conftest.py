@@ -14,6 +14,10 @@ import pytest
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("HF_HUB_OFFLINE", "0" if os.environ.get("CALM_TEST_HUB") else "1")
+# Compiling takes most of the tests' time. This eases off LLVM alone, and XLA's own passes all run.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+)
 
 import jax
 from helpers import SMALL_AUTOENCODER, SMALL_CALM, write_jsonl
@@ -82,7 +86,7 @@ def data(calm, workshop):
 def autoencoder_run(calm, data, workshop):
     out = workshop / "autoencoder"
     calm(
-        "train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 400, "decay_until=400"
+        "train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 800, "decay_until=800"
     )
     return out
 

@@ -112,7 +112,7 @@ def test_candidates_that_match_nothing_are_decoded_at_one_position_only():
     decoded = []
 
     def reveal(rows, position):
-        jax.debug.callback(lambda rows: decoded.append(len(rows)), rows)
+        jax.debug.callback(lambda tokens: decoded.append(len(tokens)), rows + position)
         return rows + position
 
     sample = sample_batch_lazily(lambda key, n: reveal, jax.random.key(0), 0.5, 64, block_size=4)

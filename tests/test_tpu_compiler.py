@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import re
 
 import jax
@@ -40,6 +41,10 @@ def test_energy_loss(topology, shared, n, positions, m, size):
             assert "tpu_custom_call" in jax.jit(function).lower(*arrays).compile().as_text()
 
 
+slow = pytest.mark.skipif(
+    not os.environ.get("CALM_TEST_ALL_PODS"), reason="takes minutes: set CALM_TEST_ALL_PODS=1"
+)
+
 _COLLECTIVE = re.compile(r"= (.+?) (all-gather|all-to-all)(?:-start)?\(")
 
 
@@ -48,9 +53,9 @@ _COLLECTIVE = re.compile(r"= (.+?) (all-gather|all-to-all)(?:-start)?\(")
     [
         ("autoencoder", "v5e-256"),
         ("calm-m", "v5e-256"),
-        ("calm-xl", "v5e-256"),
-        ("calm-m", "v6e-64"),
-        ("calm-m", "2xv5e-64"),
+        pytest.param("calm-xl", "v5e-256", marks=slow),
+        pytest.param("calm-m", "v6e-64", marks=slow),
+        pytest.param("calm-m", "2xv5e-64", marks=slow),
     ],
 )
 def test_whole_step_at_the_papers_batch(preset, topology):
@@ -59,6 +64,7 @@ def test_whole_step_at_the_papers_batch(preset, topology):
     layout = planner.suggest(None)
     compiled = planner.compile(layout)
     peak, text = compiled_bytes(compiled), compiled.as_text()
+    print(f"{layout.spec}: {peak / 2**30:.2f} GiB, estimated {layout.bytes / 2**30:.2f}")
     assert peak < chips.chip.memory
     assert layout.bytes == pytest.approx(peak, rel=0.2)
     if preset != "autoencoder":

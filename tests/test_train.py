@@ -281,7 +281,7 @@ def test_fine_tuning_teaches_calm_a_task(calm, calm_run, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     pairs = write_pairs(tmp_path / "pairs.jsonl", task * 20)
     calm("prepare", pairs, "--tokenizer", calm_run, "--out", data, "--no-hold-out")
-    recipe = "window=64", "lr=5e-3", "steps=600", "decay_until=600"
+    recipe = "window=64", "lr=3e-3", "steps=1000", "decay_until=1000"
     calm("train", "finetune", *recipe, "--init", calm_run, "--data", data, "--out", run)
 
     def solved(model):
@@ -306,7 +306,7 @@ def test_a_token_model_trains_and_its_loss_on_pairs_is_the_completions(calm, dat
     loaded = calm_jax.load(base)
     known = loaded.tokenizer.encode(prompt)
     tokens = [*known, *loaded.tokenizer.encode(completion)[1:], loaded.tokenizer.eos]
-    expected = jax.jit(loaded.model.loss)(np.array([tokens]))[0, len(known) - 1 :].mean()
+    expected = float(jax.jit(loaded.model.loss)(np.array([tokens]))[0, len(known) - 1 :].mean())
     command = "train", "finetune", f"window={len(tokens) + 3}", "steps=1", "--data", pairs, "--out"
     assert calm(*command, tmp_path / "a", "--init", exported)["loss"] == pytest.approx(
         expected, 1e-4

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from calm_jax.config import Bound
+from calm_jax.config import Bound, Positive
 from calm_jax.core.types import Posterior
 from calm_jax.heads.denoiser import TIMES, Denoiser, DenoiserConfig, replicas
 
@@ -22,11 +22,16 @@ _HALF_BIN = 1 / 255  # of the likelihood at time 0, which was made for pixels in
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DiffusionHeadConfig(DenoiserConfig):
-    """The defaults are the original's."""
+    """The defaults are the original's, but for `clip`.
+
+    The first step back multiplies the network's error by about 300, from which a small model never
+    recovers. Bounding the latent that each step implies stops that. The original has no bound.
+    """
 
     kind: ClassVar[str] = "diffusion"
 
     sampling_steps: Annotated[int, Bound(lambda n: 2 <= n <= TIMES, f"between 2 and {TIMES}")] = 100
+    clip: Positive | None = 10.0
 
     def build(self, width: int, latent_size: int, *, rngs: nnx.Rngs) -> "DiffusionHead":
         return DiffusionHead(self, width, latent_size, rngs=rngs)
@@ -105,6 +110,9 @@ class DiffusionHead(nnx.Module):
         def step(x: Array, inputs: tuple[Array, _Step]) -> tuple[Array, None]:
             number, at = inputs
             predicted, log_variance = self._predict(x, at, state)
+            if clip := self.config.clip:
+                slack = clip * at.signal
+                predicted = jnp.clip(predicted, (x - slack) / at.spread, (x + slack) / at.spread)
             added = jnp.where(at.time > 0, jnp.exp(log_variance / 2) * noise(number), 0)
             return at.keep * x - at.remove * predicted + added, None
 

@@ -19,6 +19,7 @@ _HEADS = {
     "FlowTransformer": ("flow", _DENOISER),
     "DiffusionTransformer": ("diffusion", _DENOISER),
 }
+_UNCLIPPED = {"diffusion": {"clip": None}}
 _SIZES = {"vocab_size": "vocab_size", "block_size": "patch_size", "latent_size": "latent_size"}
 _LAYERS = {
     "width": "hidden_size",
@@ -117,7 +118,7 @@ def read(folder: Path, settings: dict[str, Any]) -> Stored:
             **{key: getattr(frozen, key) for key in _SIZES},
             "packing": settings.get("packing", "paper"),
             "backbone": llama.read_backbone(settings, folder),
-            "head": {"kind": kind, **llama.ours(settings, keys)},
+            "head": {"kind": kind, **llama.ours(settings, keys), **_UNCLIPPED.get(kind, {})},
         }
         config = from_dict(CalmConfig, raw)
     table = renames(frozen or config, inside_calm=frozen is not None)

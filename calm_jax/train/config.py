@@ -53,7 +53,14 @@ class TrainConfig(Config):
 FREE_KEYS = {
     *("steps", "log_every", "checkpoint_every", "keep_last", "keep_every", "max_skipped_steps"),
     *("valid_every", "valid_windows", "valid_samples", "valid_prompt"),
-    *("accumulate", "remat", "model.head.kernel", "model.head.sampling_steps", "model.head.solver"),
+    *(
+        "accumulate",
+        "remat",
+        "model.head.kernel",
+        "model.head.sampling_steps",
+        "model.head.solver",
+        "model.head.clip",
+    ),
 }
 
 

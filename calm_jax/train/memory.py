@@ -22,6 +22,11 @@ class Share(NamedTuple):
     remat: bool
 
 
+def _gradients_and_casts(share: Share) -> float:
+    """The compiler casts a stack of layers to the compute dtype once, outside their loop."""
+    return share.gradient_bytes * (1 + (share.itemsize < 4) * share.itemsize / 4)
+
+
 def _whole_table(vocab_size: int, width: int, share: Share) -> int:
     """A sharded embedding is gathered for the look-up, and its gradient starts out whole."""
     return 4 * vocab_size * width if share.fsdp > 1 else 0
@@ -49,11 +54,11 @@ def calm_bytes(config: CalmConfig, share: Share) -> int:
     kept += config.head.training_activations(width, config.latent_size, share.remat)
     activations = share.tokens / config.block_size * kept * share.itemsize
     table = _whole_table(config.vocab_size, width, share)
-    return round(share.gradient_bytes + table + activations)
+    return round(_gradients_and_casts(share) + table + activations)
 
 
 def transformer_bytes(config: TransformerConfig, share: Share) -> int:
     kept = _backbone_activations(config.backbone, share) * share.itemsize
     per_token = kept + 8 * min(CHUNK, config.vocab_size)
     tables = 2 * _whole_table(config.vocab_size, config.backbone.width, share)
-    return round(share.gradient_bytes + tables + share.tokens * per_token)
+    return round(_gradients_and_casts(share) + tables + share.tokens * per_token)
