@@ -12,13 +12,25 @@ DOCS = Path(__file__).parents[1] / "docs"
 @pytest.mark.parametrize(
     "example",
     re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S),
-    ids=["modules", "loss"],
+    ids=["modules", "loss", "head", "samplers"],
 )
 def test_examples_run(example):
-    exec(example, {})
+    exec(example, {"__name__": __name__})
 
 
-@pytest.mark.parametrize("preset", ["autoencoder", "calm-m"])
-def test_every_config_key_is_documented(preset):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "autoencoder",
+        "transformer-m",
+        "calm-m",
+        "calm-m head.kind=flow",
+        "calm-m head.kind=diffusion",
+    ],
+)
+def test_every_config_key_is_documented(words):
+    preset, *overrides = words.split()
     documented = set(re.findall(r"(\w+)`", (DOCS / "training.md").read_text()))
-    assert {key.rpartition(".")[2] for key in flatten(load_config(preset).to_dict())} <= documented
+    assert {
+        key.rpartition(".")[2] for key in flatten(load_config(preset, overrides).to_dict())
+    } <= documented

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from helpers import python, random_calm, relative_error
 
-from calm_jax import InputError
+from calm_jax import InputError, TransformerConfig
 from calm_jax.core.mesh import make_mesh, mesh_shape
 from calm_jax.core.sharding import shardings
 from calm_jax.core.trees import named_arrays
@@ -26,6 +26,7 @@ LAYOUTS = {
         ("data=2,fsdp=2,tensor=2", 2, True),
     ],
     "autoencoder": [("data=8", 1, False), ("slices=2,fsdp=2,tensor=2", 2, False)],
+    "transformer": [("data=2,fsdp=2,tensor=2", 2, True)],
 }
 
 
@@ -33,9 +34,11 @@ def measure():
     """Runs in a process with eight devices."""
     calm, results = random_calm(), {}
     autoencoder = calm.autoencoder.config.build(dtype="float32", rngs=nnx.Rngs(0))
+    sizes = TransformerConfig(vocab_size=99, backbone=calm.config.backbone)
+    transformer = sizes.build(dtype="float32", rngs=nnx.Rngs(0))
     # Token 3 is the padding, so the parts of the batch have unequal weights.
     tokens = np.random.default_rng(0).choice([3, 3, 3, *range(9)], (16, 24))
-    for model, frozen in (calm, autoencoder), (autoencoder, None):
+    for model, frozen in (calm, autoencoder), (autoencoder, None), (transformer, None):
         task = TASKS[model.config.kind](model.config, frozen and frozen.config, 24, 3, "float32")
 
         def run(spec, accumulate, remat, model=model, task=task):
@@ -55,7 +58,7 @@ def measure():
 
     config = TrainConfig(model=calm.config, data=DataConfig(window=24, batch_size=16))
     task = TASKS["calm"](calm.config, autoencoder.config, 24, 3, "float32")
-    state = program.fresh_state(task, config, autoencoder, make_mesh("fsdp=4,tensor=2"))
+    state = program.fresh_state(task, config, autoencoder, None, make_mesh("fsdp=4,tensor=2"))
     shards = {name: x.addressable_shards[0].data.shape for name, x in named_arrays(state).items()}
     print(json.dumps({"errors": results, "shards": shards}))
 

@@ -8,6 +8,7 @@ import yaml
 
 from calm_jax.config import Bound, Config, Count, Natural, flatten, from_dict, unknown_key
 from calm_jax.errors import InputError
+from calm_jax.heads import HEADS
 from calm_jax.models import MODELS, CalmConfig
 from calm_jax.paths import Path, as_path, is_file, stamp
 from calm_jax.train.optimizer import OptimizerConfig
@@ -134,6 +135,9 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
 def _merge(under: Any, over: Any) -> Any:
     if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
         return over
+    if (kind := over.get("kind")) != under.get("kind") and isinstance(kind, str) and kind in HEADS:
+        shared = {field.name for field in dataclasses.fields(HEADS[kind])}
+        under = {key: value for key, value in under.items() if key in shared}
     return {**under, **{key: _merge(under.get(key), value) for key, value in over.items()}}
 
 
