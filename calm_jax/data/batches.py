@@ -1,12 +1,14 @@
 """Training batches through Grain. A step's batch depends on the seed and the step alone."""
 
 import dataclasses
+import functools
+import threading
 from collections.abc import Iterator, Sequence
 
 import grain
 import numpy as np
 
-from calm_jax.data.shards import Mixture, Split
+from calm_jax.data.shards import Corpus, Mixture, Split
 from calm_jax.text.packing import Packing, pack
 from calm_jax.text.pairs import lay_out_pairs
 
@@ -42,15 +44,32 @@ class _Windows:
         return np.resize(packed, self.window)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Pairs:
-    windows: np.ndarray
+    """Each epoch packs the pairs in another order, or a model would learn to read a pair's answer
+    off its neighbours."""
+
+    def __init__(
+        self, corpus: Corpus, window: int, packing: Packing, block_size: int, seed: int
+    ) -> None:
+        tokens, tokenizer = corpus.train[:], corpus.tokenizer
+        specials = tokenizer.eos, tokenizer.pad, tokenizer.filler(packing)
+
+        # A batch of a small corpus spans many epochs.
+        @functools.lru_cache(2 + 2**22 // len(tokens))
+        def epoch(number: int) -> np.ndarray:
+            rng = np.random.default_rng([seed, number])
+            return lay_out_pairs(tokens, window, block_size, *specials, rng)
+
+        self._epoch, self._length, self._lock = epoch, len(epoch(0)), threading.Lock()
 
     def __len__(self) -> int:
-        return len(self.windows)
+        """Of the first epoch. The others may pack into a few windows more or fewer."""
+        return self._length
 
     def __call__(self, draw: int, number: int) -> np.ndarray:
-        return self.windows[number]
+        with self._lock:
+            windows = self._epoch(draw // len(self))
+        return windows[number % len(windows)]
 
 
 def training_batches(
@@ -74,8 +93,7 @@ def training_batches(
         own_seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         windows: _Windows | _Pairs
         if corpus.has_pairs:
-            specials = {"eos": eos, "pad": pad, "filler": mixture.tokenizer.filler(packing)}
-            windows = _Pairs(lay_out_pairs(corpus.train[:], window, block_size, **specials))
+            windows = _Pairs(corpus, window, packing, block_size, own_seed)
         else:
             windows = _Windows(corpus.train, window, packing, block_size, eos, pad, own_seed)
         order = grain.MapDataset.range(len(windows)).shuffle(own_seed).repeat()

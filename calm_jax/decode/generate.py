@@ -100,7 +100,7 @@ def generate(
             drawn, samples = int(state.drawn), [np.array(part) for part in state.samples]
             seconds += time.perf_counter() - start
             for row, index in enumerate(indices):
-                transcript.update(index, Sample(*(part[row, :drawn] for part in samples)))
+                transcript.update(index, Sample._make(part[row, :drawn] for part in samples))
             stopped = np.array([index in transcript.outputs for index in indices])
     outputs = [transcript.outputs[index] for index in range(len(rows))]
     return Generation(outputs, sum(len(o.tokens) for o in outputs) / seconds, cache_bytes)

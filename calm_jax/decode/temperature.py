@@ -147,7 +147,7 @@ def _advance(trial: _Trial, outcome: Array, coin: Array, power: float) -> _Trial
         accepted = (stage > whole) & matches
         gives_up = (stage > whole) & (coin * (stage - whole) < fraction)
     else:
-        accepted, gives_up = (stage == whole) & unanimous, False
+        accepted, gives_up = (stage == whole) & unanimous, jnp.bool(False)
     restarts = gives_up | ((stage == whole) & ~unanimous)
     return _Trial(trial.draws + 1, jnp.where(restarts, 0, stage), first, unanimous, accepted)
 

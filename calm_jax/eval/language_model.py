@@ -131,7 +131,7 @@ def evaluate_language_model(
     sums, counts = map(_add_ragged, zip(*scored, strict=True))
     result = _summary(sums, counts)
     if protocol.every_offset:
-        result["offsets"] = [_summary(*parts, composite=False) for parts in scored]
+        result["offsets"] = [_summary(part[0], part[1], composite=False) for part in scored]
     return result | {
         "windows": len(sums),
         "window": protocol.window,

@@ -41,7 +41,7 @@ def _score(
     counted = (blocks >= 0) & (blocks != pad)
     correct = lax.map(
         lambda latents: ((model.decode(latents) == blocks) & counted).sum((1, 2)),
-        jnp.stack([mean + scale * noise for scale in (0, std, *levels)]),
+        jnp.stack([mean, mean + std * noise, *(mean + level * noise for level in levels)]),
     )
     kl, used = (mean**2 + std**2 - 1) / 2 - log_std, counted.any(-1, keepdims=True)
     sums = correct.T, counted.sum((1, 2)), (std * used).sum(1), (kl * used).sum(1), used.sum(1)

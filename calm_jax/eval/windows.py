@@ -41,8 +41,8 @@ def pair_windows(
     """The windows of `tokens` if they are pairs, which alone have pad tokens in their stream."""
     if tokenizer.pad not in tokens:
         return None
-    specials = {"eos": tokenizer.eos, "pad": tokenizer.pad, "filler": tokenizer.filler(packing)}
-    return lay_out_pairs(tokens, protocol.window, block_size, **specials)[: protocol.max_windows]
+    specials = tokenizer.eos, tokenizer.pad, tokenizer.filler(packing)
+    return lay_out_pairs(tokens, protocol.window, block_size, *specials)[: protocol.max_windows]
 
 
 def score_windows(

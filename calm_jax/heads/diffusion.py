@@ -107,7 +107,7 @@ class DiffusionHead(nnx.Module):
         """Ancestral sampling from `noise(0)`, where step i = 1, 2, … adds `noise(i)`."""
         state, count = self.net.state_in(hidden), self.config.sampling_steps
 
-        def step(x: Array, inputs: tuple[Array, _Step]) -> tuple[Array, None]:
+        def step(x: Array, inputs: tuple[Any, _Step]) -> tuple[Array, None]:
             number, at = inputs
             predicted, log_variance = self._predict(x, at, state)
             if clip := self.config.clip:

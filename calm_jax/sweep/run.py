@@ -92,14 +92,16 @@ class Sweep:
     def _score(self, cell: Cell, run: Path) -> dict[str, Any]:
         with jax.set_mesh(self.mesh):
             loaded = load(run)
-            settings = cell.scoring.to_dict() | {"window": cell.scoring.window or loaded.window}
+            settings: Any = cell.scoring.to_dict() | {
+                "window": cell.scoring.window or loaded.window
+            }
             protocol = Protocol(**settings)
             inputs = loaded.tokenizer, self._tokens(protocol.tokens_needed)[0], protocol
-            model, scores = loaded.model, {}
+            model = loaded.model
             if isinstance(model, Transformer):
-                scores |= evaluate_perplexity(model, *inputs)
+                scores = evaluate_perplexity(model, *inputs)
             else:
-                scores |= evaluate_autoencoder(getattr(model, "autoencoder", model), *inputs)
+                scores = evaluate_autoencoder(getattr(model, "autoencoder", model), *inputs)
             if not isinstance(model, Autoencoder):
                 scores |= evaluate_language_model(model, *inputs)
         return scores

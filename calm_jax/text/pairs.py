@@ -5,18 +5,16 @@ token that is only context is stored as its bitwise complement, which is negativ
 """
 
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
 IGNORED = ~0  # fills a window up
 
-Tokens = TypeVar("Tokens")
 
-
-def unmarked(tokens: Tokens) -> Tokens:
+def unmarked(tokens: Any) -> Any:
     """The ids of a window's tokens, context or not."""
-    return tokens ^ (tokens >> 31)  # type: ignore[operator]
+    return tokens ^ (tokens >> 31)
 
 
 def _examples(tokens: np.ndarray, eos: int, pad: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -44,19 +42,30 @@ def _pieces(example: np.ndarray, window: int, block_size: int) -> Iterator[np.nd
 
 
 def lay_out_pairs(
-    tokens: np.ndarray, window: int, block_size: int, *, eos: int, pad: int, filler: int
+    tokens: np.ndarray,
+    window: int,
+    block_size: int,
+    eos: int,
+    pad: int,
+    filler: int,
+    rng: np.random.Generator | None = None,
 ) -> np.ndarray:
-    """Windows of whole examples, in their order. One that is too long gets several windows.
+    """Windows of whole examples, shuffled if there is an `rng`. One that is too long gets several.
 
     A prompt is filled up on the left to whole blocks, just as generation will do it.
     """
     rows: list[np.ndarray] = []
     used = window
-    for prompt, completion in _examples(tokens.astype(np.int32), eos, pad):
-        prompt = prompt if len(prompt) else np.array([eos], np.int32)
-        prompt = np.pad(prompt, (-len(prompt) % block_size, 0), constant_values=filler)
-        completion = np.pad(completion, (0, -len(completion) % block_size), constant_values=pad)
-        for piece in _pieces(np.r_[~prompt, completion], window, block_size):
+    examples: Any = list(_examples(tokens.astype(np.int32), eos, pad))
+    if rng:
+        rng.shuffle(examples)
+    for prompt, completion in examples:
+        prompt = prompt.tolist() or [eos]
+        prompt = [filler] * (-len(prompt) % block_size) + prompt
+        completion = completion.tolist() + [pad] * (-len(completion) % block_size)
+        for piece in _pieces(
+            np.array([~token for token in prompt] + completion, np.int32), window, block_size
+        ):
             if used + len(piece) > window:
                 rows.append(np.full(window, IGNORED, np.int32))
                 used = 0

@@ -136,7 +136,7 @@ class Reader:
                     self._require_fields(where, list(record))
                 cells = [
                     record.get(field, Broken(f"the record has no field {field!r}"))
-                    for field in fields or [self.text_field]
+                    for field in fields or [str(self.text_field)]
                 ]
             *prompt, text = cells = [self._text(cell) for cell in cells]
             broken = next((cell for cell in cells if isinstance(cell, Broken)), None)

@@ -126,7 +126,7 @@ class Tokenizer:
         write_atomically(folder / CONFIG_NAME, json.dumps(settings, indent=2))
         write_atomically(folder / _GENERATION_NAME, json.dumps({"eos_token_id": self.stops}))
 
-    def _special_names(self) -> dict[str, str]:
+    def _special_names(self) -> dict[str, Any]:
         name = self._inner.id_to_token
         bos = name(self.prefix[0]) if self.prefix else self._bos
         names = {"eos_token": name(self.eos), "pad_token": name(self.pad)}
