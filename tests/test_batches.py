@@ -13,7 +13,9 @@ EOS, PAD = 1, 2
 def batches(stream, steps, packing="documents", seed=0, rows=None, other=None):
     tokenizer = SimpleNamespace(eos=EOS, pad=PAD)
     corpora = [
-        SimpleNamespace(train=s, tokenizer=tokenizer) for s in (stream, other) if s is not None
+        SimpleNamespace(train=s, tokenizer=tokenizer, has_pairs=False)
+        for s in (stream, other)
+        if s is not None
     ]
     mixture = Mixture(corpora, [0.75, 0.25][: len(corpora)])
     options = {"batch_size": 5, "window": 16, "packing": packing, "block_size": 4, "seed": seed}

@@ -100,7 +100,7 @@ def test_continuations_follow_their_own_tokens():
     tokens = np.random.default_rng(0).integers(99, size=(1, 10))
     drawn = jax.jit(lambda: continuations(model, tokens, key[None], 1, Sampler()))()[0][0, 0]
     rows = [np.r_[tokens[0, : 2 * i + 2], drawn[i, :2], [0] * (8 - 2 * i)] for i in range(5)]
-    states = jax.jit(model)(np.array(rows))[np.arange(5), np.arange(5) + 1]
+    states = jax.jit(model.__call__)(np.array(rows))[np.arange(5), np.arange(5) + 1]
     keys = jax.random.split(jax.random.fold_in(key, 1), 5)
     expected = jax.jit(jax.vmap(lambda state, key: model.draw(state, key, 1)[0]))(states, keys)
     np.testing.assert_array_equal(drawn[:, 2:], expected)

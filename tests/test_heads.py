@@ -93,9 +93,10 @@ def test_input_modes():
         model.config = dataclasses.replace(both.config, input=mode)
         return jax.jit(type(model).embed)(model, TOKENS)
 
-    latents = both.autoencoder.encode(TOKENS).mean
-    assert relative_error(alone("continuous"), both.projector(latents)) < 1e-5
-    assert relative_error(alone("sum"), alone("continuous") + alone("discrete")) < 1e-5
+    continuous = alone("continuous")
+    projected = jax.jit(lambda m: m.projector(m.autoencoder.encode(TOKENS).mean))(both)
+    assert relative_error(continuous, projected) < 1e-5
+    assert relative_error(alone("sum"), continuous + alone("discrete")) < 1e-5
 
     model = random_calm(input="continuous")
     gradients = jax.jit(jax.grad(lambda m: m.loss(TOKENS, jax.random.key(0)).sum()))(model)
