@@ -111,7 +111,9 @@ def _parse(field: dataclasses.Field[Any], value: Any, key: str) -> Any:
         return None
     if (kinds := field.metadata.get("kinds")) and isinstance(value, Mapping):
         kind = value.get("kind", getattr(field.default, "kind", None))
-        annotation = kinds[_choice(kind, tuple(kinds), f"{key}.kind")]
+        annotation = kinds[
+            _choice(kind, tuple(kinds), f"{key}.kind", field.metadata.get("remedy", ""))
+        ]
     if typing.get_origin(annotation) is Literal:
         return _choice(value, typing.get_args(annotation), key)
     if typing.get_origin(annotation) is Annotated:
@@ -129,7 +131,9 @@ def _parse(field: dataclasses.Field[Any], value: Any, key: str) -> Any:
     raise InputError(f"{key} must be {wanted[annotation]}, not {reprlib.repr(value)}.")
 
 
-def _choice(value: Any, choices: tuple[Any, ...], key: str) -> Any:
+def _choice(value: Any, choices: tuple[Any, ...], key: str, remedy: str = "") -> Any:
     if value not in choices:
-        raise InputError(f"{key} must be one of {', '.join(choices)}, not {reprlib.repr(value)}.")
+        raise InputError(
+            f"{key} must be one of {', '.join(choices)}, not {reprlib.repr(value)}.{remedy}"
+        )
     return value

@@ -99,7 +99,7 @@ def test_continuations_follow_their_own_tokens():
     model, key = random_calm(block_size=2), jax.random.key(0)
     tokens = np.random.default_rng(0).integers(99, size=(1, 10))
     drawn = jax.jit(lambda: continuations(model, tokens, key[None], 1, Sampler()))()[0][0, 0]
-    rows = [np.r_[tokens[0, : 2 * i + 2], drawn[i, :2], [0] * (8 - 2 * i)] for i in range(5)]
+    rows = [np.r_[tokens[0, : 2 * i + 2], drawn[i, :2], np.zeros(8 - 2 * i, int)] for i in range(5)]
     states = jax.jit(model.__call__)(np.array(rows))[np.arange(5), np.arange(5) + 1]
     keys = jax.random.split(jax.random.fold_in(key, 1), 5)
     expected = jax.jit(jax.vmap(lambda state, key: model.draw(state, key, 1)[0]))(states, keys)
@@ -152,7 +152,13 @@ def test_reconstruction_counts_every_token_once(length, batch_size):
     assert result["reconstruction_accuracy"] == pytest.approx((decoded == tokens).mean())
 
 
-@pytest.mark.parametrize("length", [3, 6])
-def test_too_little_text_is_refused(tokenizer, length):
-    with pytest.raises(InputError, match="no 4-gram"):
-        evaluate_language_model(Counter(4), tokenizer, np.arange(length), Protocol(window=16))
+def test_too_little_text_is_refused(tokenizer):
+    with pytest.raises(InputError, match="nothing to predict"):
+        evaluate_language_model(Counter(4), tokenizer, np.arange(4), Protocol(window=16))
+
+
+def test_pairs_score_their_completions_and_the_orders_that_those_have(tokenizer):
+    tokens = np.tile([*range(40), tokenizer.pad, 40, tokenizer.eos], 30)
+    result = evaluate_language_model(Counter(4), tokenizer, tokens, Protocol(window=16, pairs=True))
+    assert (result["positions"], result["brier"][2:], result["brier_lm"]) == (30, [None] * 2, None)
+    assert result["accuracy"][:2] == [pytest.approx(0.8, abs=0.08), 0]

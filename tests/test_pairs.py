@@ -50,6 +50,7 @@ def write(path, names):
     [
         ("a.jsonl", ["prompt", "completion"], []),
         ("a.csv", ["Prompt", "COMPLETION "], []),
+        ("a.jsonl", ["prompt", "answer"], ["--completion-field", "answer"]),
         ("a.jsonl", ["q", "a"], ["--prompt-field", "q", "--completion-field", "a"]),
     ],
 )

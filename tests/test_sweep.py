@@ -10,18 +10,32 @@ from calm_jax.sweep.report import write_report
 
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_sweep_validates_and_varies_something(name):
-    cells = read_cells(name, [], has_autoencoder=False)
+    cells = read_cells(name)
     configs = {(cell.model.resolve(), cell.autoencoder.resolve()) for cell in cells}
     assert len(configs) == len({cell.folder for cell in cells}) == len(cells) > 2
     assert all((model.steps < 5000) == name.startswith("tiny-") for model, _ in configs)
 
 
 def test_cells_share_autoencoders_and_agree_with_them():
-    cells = read_cells("tiny-calm", ["block_size=2,4", "lr=1e-3,2e-3", "steps=7"], False)
+    cells = read_cells("tiny-calm", ["block_size=2,4", "lr=1e-3,2e-3", "steps=7"])
     assert (len(cells), len({cell.autoencoder_folder for cell in cells})) == (4, 2)
     last = cells[-1].model.resolve()
     assert (last.model.block_size, last.optimizer.lr, last.steps) == (4, 2e-3, 7)
     assert cells[0].autoencoder.resolve().model.block_size == 2
+
+
+def test_a_cell_is_its_settings_however_they_are_written():
+    first = read_cells("tiny-calm", ["lr=1e-3,2e-3", "steps=5"])
+    second = read_cells("tiny-calm", ["steps=5", "optimizer.lr=0.001,0.002", "seed=0,1"])
+    assert [cell.folder for cell in first] == [cell.folder for cell in second[::2]]
+
+
+def test_the_command_line_replaces_an_axis_or_is_refused():
+    cells = read_cells("tiny-alpha", ["alpha=1.5", "lr=1,2"], common=["seed=3"])
+    assert [cell.model.resolve().model.head.alpha for cell in cells] == [1.5, 1.5]
+    assert cells[0].model.resolve().seed == cells[0].autoencoder.resolve().seed == 3
+    with pytest.raises(InputError, match="batch_size=8 clashes with the axis K"):
+        read_cells("k", common=["batch_size=8"])
 
 
 @pytest.mark.parametrize(
@@ -32,15 +46,16 @@ def test_cells_share_autoencoders_and_agree_with_them():
         ("model: tiny-calm\ngrid: {lr: 1}", "list of values"),
         ("model: tiny-calm\ngrid: {block_size: [4, 3]}", "At block_size=3: .* K = 3"),
         ("model: tiny-calm\ngrid: {eval.smaples: [4]}", "Did you mean 'eval.samples'"),
+        ("model: tiny-calm\ngrid: {eval.window: [8, 7]}", "window of 7"),
         ("model: tiny-transformer\ngrid: {autoencoder.lr: [1, 2]}", "has no autoencoder"),
         (f"model: tiny-calm\ngrid: {{seed: {list(range(1001))}}}", "limit is 1,000"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_mistakes_are_named_before_anything_trains(tmp_path, text, message):
     (tmp_path / "sweep.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_cells(str(tmp_path / "sweep.yaml"), [], False)
+        read_cells(str(tmp_path / "sweep.yaml"))
 
 
 def test_a_sweep_survives_divergence_and_resumes(calm, data, tmp_path):

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -52,6 +52,7 @@ def command(
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Windows at a time.")] = 8,
     text_field: options.TextField = None,
     prompt_field: options.PromptField = None,
+    completion_field: options.CompletionField = None,
     chat: options.Chat = False,
     encoding: options.Encoding = "utf-8",
     skip_broken: options.SkipBroken = False,
@@ -64,7 +65,7 @@ def command(
     import jax
 
     from calm_jax.core.mesh import make_mesh
-    from calm_jax.data.evaluation import MAX_TOKENS, evaluation_tokens
+    from calm_jax.data.evaluation import evaluation_text
     from calm_jax.decode.sampler import Sampler
     from calm_jax.eval.curve import evaluate_curve, plot_curve
     from calm_jax.eval.perplexity import evaluate_perplexity
@@ -75,6 +76,8 @@ def command(
     from calm_jax.progress import warn
     from calm_jax.text.readers import Reader
 
+    if plot and not plot.lower().endswith(".png"):
+        raise InputError(f"--plot writes a PNG, so end {plot} in .png.")
     temperatures = [options.temperature(word) for word in _words(temperature)] or [1.0]
     if not all(word.isdecimal() for word in _words(candidates)):
         raise InputError("--candidates takes whole numbers, such as 50,200.")
@@ -90,23 +93,21 @@ def command(
                 "--temperature, --candidates, --plot and --every-offset go with --metric brier."
             )
         protocol = Protocol(
-            window=window or loaded.window or _DEFAULT_WINDOW,
+            window=window or loaded.window or _default_window(loaded.model),
             samples=samples,
             max_windows=max_windows,
             batch_size=batch_size,
             seed=seed,
             every_offset=every_offset,
         )
-        reader = Reader(text_field, encoding, skip_broken, prompt_field, chat)
-        # Perplexity takes its first windows from as many documents as it can.
-        by_document = metric == Metric.perplexity and max_windows
-        limits = (MAX_TOKENS, max_windows) if by_document else (protocol.tokens_needed, None)
-        tokens, source = evaluation_tokens(data, loaded.tokenizer, model, reader, *limits)
-        if source == "train":
+        reader = Reader(text_field, encoding, skip_broken, prompt_field, completion_field, chat)
+        extent = protocol.extent(by_document=metric == Metric.perplexity)
+        source = evaluation_text(data, loaded.tokenizer, model, reader, extent)
+        if source.split == "train":
             warn(f"{data[0]} has no validation split, so these scores are on its training text.")
         for why, count in reader.skipped.items():
             warn(f"Skipped {count:,} {why} records.")
-        inputs = loaded.tokenizer, tokens, protocol
+        inputs = loaded.tokenizer, *protocol.of(source)
         if metric == Metric.reconstruction:
             autoencoder = getattr(loaded.model, "autoencoder", loaded.model)
             result = evaluate_autoencoder(autoencoder, *inputs, NOISE_LEVELS)
@@ -117,9 +118,14 @@ def command(
             points = evaluate_curve(loaded.model, *inputs, samplers)
             result = {**points[0], "curve": points} if len(points) > 1 else points[0]
             text = output.describe_brier(result)
-    output.report({**result, "split": source}, text, as_json)
+    output.report({**result, "split": source.split}, text, as_json)
     if plot:
         plot_curve(points, as_path(plot))
+
+
+def _default_window(model: Any) -> int:
+    size = model.config.block_size
+    return min(_DEFAULT_WINDOW // size * size, getattr(model, "context", _DEFAULT_WINDOW))
 
 
 def _words(lists: list[str] | None) -> list[str]:

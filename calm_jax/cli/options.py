@@ -35,13 +35,11 @@ Mesh = Annotated[
     Option(metavar="AXIS=SIZE", help="Such as fsdp=4,tensor=2. `data` takes the other devices."),
 ]
 TextField = Annotated[
+    str | None, Option(help="The field or column with the text. By default text or content.")
+]
+CompletionField = Annotated[
     str | None,
-    Option(
-        "--text-field",
-        "--completion-field",
-        metavar="F",
-        help="The field or column with the text. By default text or content, or completion.",
-    ),
+    Option(metavar="F", help="The field with a pair's completion. By default completion."),
 ]
 PromptField = Annotated[
     str | None, Option(metavar="F", help="The field with a pair's prompt. By default prompt.")

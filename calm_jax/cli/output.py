@@ -21,9 +21,13 @@ def columns(lines: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def _score(score: float | None, unit: str = "") -> str:
+    return "   none" if score is None else f"{score:7.3f}{unit}"
+
+
 def _with_errors(result: dict[str, Any]) -> list[str]:
     return [
-        f"{score:7.3f}%" + ("" if error is None else f" ± {error:.3f}")
+        _score(score, "%") + ("" if error is None else f" ± {error:.3f}")
         for score, error in zip(result["brier"], result["brier_stderr"], strict=True)
     ]
 
@@ -31,7 +35,7 @@ def _with_errors(result: dict[str, Any]) -> list[str]:
 def describe_brier(result: dict[str, Any]) -> str:
     names = ["Brier-1", "Brier-2", "Brier-3", "Brier-4"]
     lines = [f"{name}   {score}" for name, score in zip(names, _with_errors(result), strict=True)]
-    lines.append(f"BrierLM   {result['brier_lm']:7.3f}")
+    lines.append(f"BrierLM   {_score(result['brier_lm'])}")
     where = "positions at every offset" if "offsets" in result else "block starts"
     protocol = (
         "Protocol: {positions:,} {0} (K = {block_size}) in {windows:,} windows of {window} tokens, "
@@ -52,7 +56,7 @@ def describe_brier(result: dict[str, Any]) -> str:
 def _describe_point(point: dict[str, Any]) -> list[str]:
     rates = [f"{point[name]:.3%}" for name in ("mean_accuracy", "mean_collision", "fallback_rate")]
     settings = f"{point['temperature']:.3g}", str(point["candidates"] or "")
-    return [*settings, *rates, f"{point['brier_lm']:.3f}"]
+    return [*settings, *rates, _score(point["brier_lm"])]
 
 
 def describe_perplexity(result: dict[str, Any]) -> str:

@@ -34,6 +34,7 @@ def command(
     ] = "0/1",
     text_field: options.TextField = None,
     prompt_field: options.PromptField = None,
+    completion_field: options.CompletionField = None,
     chat: options.Chat = False,
     encoding: options.Encoding = "utf-8",
     skip_broken: options.SkipBroken = False,
@@ -54,7 +55,7 @@ def command(
         hold_out=hold_out,
         tokenizer=Tokenizer.open(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
-        reader=Reader(text_field, encoding, skip_broken, prompt_field, chat),
+        reader=Reader(text_field, encoding, skip_broken, prompt_field, completion_field, chat),
         worker=int(worker),
         workers=int(workers),
     )

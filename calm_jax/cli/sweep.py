@@ -51,7 +51,7 @@ def command(
     from calm_jax.core import hosts
     from calm_jax.core.mesh import make_mesh
     from calm_jax.data.shards import Mixture
-    from calm_jax.io.load import locate
+    from calm_jax.io.load import locate, read_stored
     from calm_jax.paths import as_path
     from calm_jax.progress import stderr
     from calm_jax.sweep.grid import read_cells
@@ -60,19 +60,22 @@ def command(
 
     flags = {"batch_size": batch_size, "seed": seed, "dtype": dtype}
     common = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    cells = read_cells(sweep, overrides or (), bool(autoencoder), common)
+    hosts.connect(
+        detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
+    )
+    stderr.quiet = not hosts.is_leader()
+    frozen = locate(autoencoder) if autoencoder else None
+    given = read_stored(frozen).config if frozen else None
+    if given and given.kind != "autoencoder":
+        raise InputError(f"--autoencoder is a {given.kind} model.")
+    cells = read_cells(sweep, overrides or (), common, given)
     if dry_run:
         lines = [[*cells[0].labels, "run"], *([*c.labels.values(), c.folder] for c in cells)]
         listed = [{"labels": cell.labels, "run": cell.folder} for cell in cells]
         return report({"cells": listed}, columns(lines), as_json)
     if not (data and out):
         raise InputError("Give --data and --out, or --dry-run.")
-    hosts.connect(
-        detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
-    )
-    stderr.quiet = not hosts.is_leader()
-    frozen = locate(autoencoder) if autoencoder else None
     job = Sweep(Mixture.open(data), valid or data[:1], as_path(out), make_mesh(mesh), frozen)
     result = job.run(cells)
-    text = columns([line[:-1] for line in table(result["cells"], rounded=True)])
+    text = columns(table(result["cells"], rounded=True))
     report(result, f"{text}\nTable: {result['table']}\nPlot:  {result['plot']}", as_json)

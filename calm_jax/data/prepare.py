@@ -101,13 +101,7 @@ def _plan(
     ]
     if not train_sources:
         raise InputError("No file is left for training: each is under --valid or inside --out.")
-    options = (
-        reader.text_field,
-        reader.encoding,
-        reader.skip_broken,
-        reader.prompt_field,
-        reader.chat,
-    )
+    options = [getattr(reader, f.name) for f in dataclasses.fields(reader) if f.init]
     parts: list[_Part] = []
     for split, sources in zip(SPLITS, (train_sources, valid_sources), strict=True):
         for group, stamps in _groups(sources):

@@ -150,7 +150,7 @@ class Mixture:
                     f"{corpus.folder} has {len(corpus.train):,} tokens of pairs, which are held "
                     f"in memory. The limit is {MAX_PAIR_TOKENS:,}."
                 )
-            if len(corpus.train) < windows * window:
+            if not corpus.has_pairs and len(corpus.train) < windows * window:
                 raise InputError(
                     f"{corpus.folder} has {len(corpus.train):,} training tokens, and one batch "
                     f"needs {windows * window:,} ({windows} windows of {window}). Add text, or "

@@ -31,7 +31,10 @@ def tokenize(
 
     def encode(batch: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
         encoded = []
-        for piece, ids in zip(batch, tokenizer.encode_pieces([p.text for p in batch]), strict=True):
+        openings = iter(tokenizer.encode_pieces([p.text for p in batch if _opens(p)]))
+        sequels = iter(tokenizer.encode_sequels([p.text for p in batch if not _opens(p)]))
+        for piece in batch:
+            ids = next(openings if _opens(piece) else sequels)
             if piece.starts_document:
                 kinds.add(piece.prompt is None)
                 _require_one_kind(kinds, chat)
@@ -48,6 +51,10 @@ def tokenize(
             previous, running = running, pool.submit(encode, batch)
             yield from previous.result()
         yield from running.result()
+
+
+def _opens(piece: Piece) -> bool:
+    return piece.starts_document and not piece.prompt
 
 
 def _require_one_kind(is_plain: set[bool], chat: bool) -> None:

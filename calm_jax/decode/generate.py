@@ -113,11 +113,12 @@ def _fit(
     size, ids = model.block_size, ids or [tokenizer.eos]
     room = (model.context - new_tokens) // size * size
     if len(ids) > room:
-        if not truncate or room <= len(tokenizer.prefix):
+        can_fit = room > len(tokenizer.prefix)
+        if not (truncate and can_fit):
             raise InputError(
                 f"A prompt of {len(ids)} tokens and {new_tokens} new ones exceed the model's "
-                f"context of {model.context}, in blocks of {size}. Lower --max-new-tokens, or "
-                "drop the prompt's start with --truncate."
+                f"context of {model.context}, in blocks of {size}. Lower --max-new-tokens"
+                + (", or drop the prompt's start with --truncate." if can_fit else ".")
             )
         ids = tokenizer.prefix + ids[len(tokenizer.prefix) - room :]
     return [tokenizer.filler(model.packing)] * (-len(ids) % size) + ids

@@ -79,13 +79,19 @@ class Transcript:
         return tokens[: length + 1], self._text(index, tokens[:length]), reason
 
     def _certain(self, text: str) -> str:
-        """Without an end that may become a whole character, or a stop string."""
-        text = text.rstrip("\ufffd")
+        """Without an end that may become a stop string."""
         begun = [n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n])]
         return text[: len(text) - max(begun, default=0)]
 
     def _text(self, index: int, tokens: list[int]) -> str:
-        """Decoded after the prompt, since some tokenizers drop the space that starts a text."""
-        prompt = self._prompts[index]
-        before, after = self._tokenizer.decode(prompt), self._tokenizer.decode(prompt + tokens)
-        return after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071 (not paths)
+        """Whole characters, decoded after the prompt, since a text's first space may be dropped."""
+        prompt, readings = self._prompts[index], []
+        before = self._tokenizer.decode(prompt)
+        # The first bytes of a character can spoil all the byte tokens before them.
+        for dropped in range(min(len(tokens), 3) + 1):
+            after = self._tokenizer.decode(prompt + tokens[: len(tokens) - dropped])
+            start = len(os.path.commonprefix([before, after]))  # noqa: RUF071 (not paths)
+            readings.append(after[start:].rstrip("\ufffd"))
+            if not after.endswith("\ufffd"):
+                break
+        return max(readings, key=len)

@@ -32,9 +32,14 @@ def evaluate_curve(
         )
         if (sampler.temperature, budget) not in points:
             point = evaluate_language_model(model, tokenizer, tokens, protocol, sampler)
-            means = {f"mean_{n}": math.prod(point[n]) ** 0.25 for n in ("accuracy", "collision")}
+            means = {f"mean_{n}": _geometric_mean(point[n]) for n in ("accuracy", "collision")}
             points[sampler.temperature, budget] = {**point, "candidates": budget, **means}
     return list(points.values())
+
+
+def _geometric_mean(rates: list[float | None]) -> float:
+    known = [rate for rate in rates if rate is not None]
+    return math.prod(known) ** (1 / len(known))
 
 
 def plot_curve(points: Sequence[dict[str, Any]], path: Path) -> None:

@@ -123,9 +123,9 @@ def evaluate_language_model(
         windows = _windows(model, tokenizer, tokens, protocol, offset)
         score = functools.partial(_score, model, key, **options)
         scored.append(score_windows(score, windows, protocol.batch_size))
-        if not scored[-1][1].sum(0).all():
+        if not scored[-1][1].any():
             raise InputError(
-                f"The data's {len(tokens)} tokens hold no 4-gram after a first block of {size}."
+                f"The data's {len(tokens)} tokens hold nothing to predict after a first block."
             )
     # The i-th windows of all offsets share their text, so they make one independent unit.
     sums, counts = map(_add_ragged, zip(*scored, strict=True))
@@ -149,14 +149,21 @@ def _add_ragged(parts: tuple[np.ndarray, ...]) -> np.ndarray:
 
 
 def _summary(sums: np.ndarray, counts: np.ndarray, composite: bool = True) -> dict[str, Any]:
+    """Where every completion is short, the longer n-grams have no score."""
+    orders = np.count_nonzero(counts.sum(0))
+    sums, counts = sums[..., :orders], counts[:, :orders]
     accuracy, collision, fallbacks = sums.sum(0) / counts.sum(0)
     mean, stderr = mean_and_stderr(2 * sums[:, 0] - sums[:, 1], counts)
+
+    def listed(values: Any) -> list[float | None]:
+        return [*map(float, values), *[None] * (ORDERS - len(values))]
+
     return {
-        "brier": (100 * mean).tolist(),
-        "brier_stderr": [None] * ORDERS if stderr is None else (100 * stderr).tolist(),
-        **({"brier_lm": brier_lm(mean)} if composite else {}),
-        "accuracy": accuracy.tolist(),
-        "collision": collision.tolist(),
+        "brier": listed(100 * mean),
+        "brier_stderr": listed([] if stderr is None else 100 * stderr),
+        **({"brier_lm": brier_lm(mean) if orders == ORDERS else None} if composite else {}),
+        "accuracy": listed(accuracy),
+        "collision": listed(collision),
         "fallback_rate": float(fallbacks[0]),
         "positions": int(counts[:, 0].sum()),
     }

@@ -8,6 +8,7 @@ import numpy as np
 
 from calm_jax.core.sharding import shards
 from calm_jax.progress import progress
+from calm_jax.text.excerpt import Extent, Text
 from calm_jax.text.packing import Packing
 from calm_jax.text.pairs import IGNORED, lay_out_pairs
 from calm_jax.text.tokenizer import Tokenizer
@@ -21,11 +22,16 @@ class Protocol:
     batch_size: int = 8
     seed: int = 0
     every_offset: bool = False
+    pairs: bool = False  # whether the tokens are prompts and completions
 
-    @property
-    def tokens_needed(self) -> int | None:
+    def extent(self, by_document: bool = False) -> Extent:
         """Enough for `max_windows`, even if packing drops every other token."""
-        return self.max_windows and 2 * (self.max_windows + 1) * self.window
+        tokens = self.max_windows and 2 * (self.max_windows + 1) * self.window
+        return Extent(tokens, self.max_windows, by_document)
+
+    def of(self, text: Text) -> tuple[np.ndarray, "Protocol"]:
+        """What an evaluation takes after the model and the tokenizer."""
+        return text.tokens, dataclasses.replace(self, pairs=text.pairs)
 
 
 def cut(stream: np.ndarray, length: int, stride: int, count: int) -> np.ndarray:
@@ -38,8 +44,8 @@ def cut(stream: np.ndarray, length: int, stride: int, count: int) -> np.ndarray:
 def pair_windows(
     tokens: np.ndarray, tokenizer: Tokenizer, protocol: Protocol, block_size: int, packing: Packing
 ) -> np.ndarray | None:
-    """The windows of `tokens` if they are pairs, which alone have pad tokens in their stream."""
-    if tokenizer.pad not in tokens:
+    """The windows of `tokens` if they are pairs."""
+    if not protocol.pairs:
         return None
     specials = tokenizer.eos, tokenizer.pad, tokenizer.filler(packing)
     return lay_out_pairs(tokens, protocol.window, block_size, *specials)[: protocol.max_windows]

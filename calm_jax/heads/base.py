@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from calm_jax.config import Config
 from calm_jax.core.trees import count_elements
 from calm_jax.core.types import Posterior
+from calm_jax.errors import InputError
 
 _ENTRY_POINTS = "calm_jax.heads"
 
@@ -76,7 +77,13 @@ class _Heads(Mapping[str, Any]):
         self.defined: dict[str, type[HeadConfig]] = {}
 
     def __getitem__(self, kind: str) -> type[HeadConfig]:
-        return self.defined.get(kind) or self._offered()[kind].load()
+        if kind in self.defined:
+            return self.defined[kind]
+        point = self._offered()[kind]
+        try:
+            return point.load()
+        except (ImportError, AttributeError) as error:
+            raise InputError(f"Cannot import the head {kind} from {point.value}: {error}") from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted({*self.defined, *self._offered().names}))

@@ -37,7 +37,10 @@ class CalmConfig(Config):
     # What the backbone reads of a block: its tokens, the mean of its posterior, or both.
     input: Literal["discrete", "continuous", "sum"] = "discrete"
     backbone: BackboneConfig = dataclasses.field(default=BackboneConfig())
-    head: HeadConfig = dataclasses.field(default=EnergyHeadConfig(), metadata={"kinds": HEADS})
+    head: HeadConfig = dataclasses.field(
+        default=EnergyHeadConfig(),
+        metadata={"kinds": HEADS, "remedy": " Another head needs its package installed."},
+    )
 
     def build(self, autoencoder: Autoencoder, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Calm":
         return Calm(self, autoencoder, dtype=dtype, rngs=rngs)

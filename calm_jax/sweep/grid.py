@@ -5,15 +5,14 @@ import hashlib
 import itertools
 import json
 import math
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 from calm_jax.config import Bound, Config, Count, flatten, from_dict, unknown_key
 from calm_jax.errors import InputError
-from calm_jax.models import CalmConfig
+from calm_jax.models import AutoencoderConfig, CalmConfig
 from calm_jax.paths import as_path, is_file
-from calm_jax.train.config import PRESETS, TrainConfig, load_config, presets, read_yaml
+from calm_jax.train.config import PRESETS, TrainConfig, departures, load_config, presets, read_yaml
 from calm_jax.train.tasks import TASKS
 
 MAX_CELLS = 1000
@@ -21,6 +20,7 @@ MAX_CELLS = 1000
 _SHIPPED = PRESETS / "sweeps"
 _KEYS = "model", "autoencoder", "set", "grid"
 _SHARED = "block_size", "latent_size"  # on which a model and its autoencoder must agree
+_BOTH = "both."  # marks a key as being for both
 
 # An axis: the overrides of each of its points, by the point's label.
 _Axis = dict[str, list[str]]
@@ -49,8 +49,8 @@ class Cell(NamedTuple):
 
     @property
     def folder(self) -> str:
-        words = re.findall(r"[\w.]+", " ".join(self.labels.values()), re.ASCII)
-        return f"run-{'-'.join(words)[:60]}-{_digest(self.model, self.autoencoder)}"
+        """Named after the settings, however they were written and whatever else the grid has."""
+        return f"run-{_digest(self.model, self.autoencoder)}"
 
     @property
     def autoencoder_folder(self) -> str:
@@ -58,8 +58,9 @@ class Cell(NamedTuple):
         return f"autoencoder-{_digest(self.autoencoder)}"
 
 
-def _digest(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
+def _digest(*recipes: Recipe | None) -> str:
+    settings = [departures(recipe.resolve()) for recipe in recipes if recipe]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def shipped() -> list[str]:
@@ -68,19 +69,30 @@ def shipped() -> list[str]:
 
 
 def read_cells(
-    name: str, overrides: Sequence[str], has_autoencoder: bool, common: Sequence[str] = ()
+    name: str,
+    overrides: Sequence[str] = (),
+    common: Sequence[str] = (),
+    autoencoder: AutoencoderConfig | None = None,
 ) -> list[Cell]:
-    """Every cell, checked. An override with commas, such as `lr=1e-3,2e-3`, is one more axis.
+    """Every cell, checked.
 
-    `common` overrides are for the autoencoders too.
+    Args:
+        overrides: One with commas, such as `lr=1e-3,2e-3`, is one more axis.
+        common: Overrides for the autoencoders too.
+        autoencoder: The config of one that is already trained.
     """
     sweep = _read(name)
     fixed = _assignments(sweep.get("set") or {}, "set")
     grid = _mapping(sweep.get("grid") or {}, "grid")
     axes = {str(key): _axis(str(key), points) for key, points in grid.items()}
-    for override in overrides:
+    for override in [*(f"{_BOTH}{change}" for change in common), *overrides]:
         key, _, value = override.partition("=")
-        axes.pop(key, None)
+        for axis, points in list(axes.items()):
+            if any(_same_key(key, change) for point in points.values() for change in point):
+                if not _same_key(key, axis):
+                    shown = override.removeprefix(_BOTH)
+                    raise InputError(f"{shown} clashes with the axis {axis}, which sets that key.")
+                del axes[axis]
         if "," in value and not value.startswith("{"):
             axes[key] = _axis(key, [word.strip() for word in value.split(",")])
         else:
@@ -94,7 +106,7 @@ def read_cells(
         labels = dict(zip(axes, point, strict=True))
         changes = fixed + [change for axis in axes for change in axes[axis][labels[axis]]]
         try:
-            cells.append(_cell(sweep, labels, changes, has_autoencoder, common))
+            cells.append(_cell(sweep, labels, changes, autoencoder))
         except InputError as error:
             where = ", ".join(f"{axis}={label}" for axis, label in labels.items())
             raise InputError(f"At {where}: {error}") from None
@@ -146,44 +158,52 @@ def _axis(key: str, points: Any) -> _Axis:
     return {text: [f"{key}={text}"] for text in map(_text, points)}
 
 
+def _split(change: str) -> tuple[set[str], str]:
+    """Which of "model", "autoencoder" and "eval" an override is for, and the override there."""
+    key, equals, value = change.partition("=")
+    section, _, rest = key.partition(".")
+    if (last := key.rpartition(".")[2]) in _SHARED or key.startswith(_BOTH):
+        return {"model", "autoencoder"}, last + equals + value
+    if section in ("autoencoder", "eval"):
+        return {section}, rest + equals + value
+    return {"model"}, change
+
+
+def _same_key(first: str, second: str) -> bool:
+    """An override may give just the end of its key."""
+    (ours, one), (theirs, other) = _split(first), _split(second)
+    one, other = (f".{change.partition('=')[0]}" for change in (one, other))
+    return bool(ours & theirs) and (one.endswith(other) or other.endswith(one))
+
+
 def _cell(
     sweep: dict[str, Any],
     labels: dict[str, str],
     changes: list[str],
-    has_autoencoder: bool,
-    common: Sequence[str],
+    given: AutoencoderConfig | None,
 ) -> Cell:
-    own, frozen, scoring = [*common], [*common], {}
-    for change in changes:
-        key, _, value = change.partition("=")
-        section, _, rest = key.partition(".")
-        if section == "eval":
-            scoring[rest] = None if value == "null" else value
-        elif key.rpartition(".")[2] in _SHARED:
-            for changed in own, frozen:
-                changed.append(f"{key.rpartition('.')[2]}={value}")
-        elif section == "autoencoder":
-            frozen.append(f"{rest}={value}")
-        else:
-            own.append(change)
-    model, autoencoder = Recipe(sweep["model"], tuple(own)), None
-    config, frozen_config = model.resolve(), None
-    if isinstance(config.model, CalmConfig) and not has_autoencoder:
+    def changes_for(target: str) -> tuple[str, ...]:
+        return tuple(change for targets, change in map(_split, changes) if target in targets)
+
+    pairs = (change.partition("=")[::2] for change in changes_for("eval"))
+    scoring = from_dict(Scoring, {k: None if v == "null" else v for k, v in pairs}, "eval.")
+    model, autoencoder = Recipe(sweep["model"], changes_for("model")), None
+    config, frozen = model.resolve({"vocab_size": given.vocab_size} if given else None), given
+    if isinstance(config.model, CalmConfig) and not given:
         default = "tiny-autoencoder" if model.config.startswith("tiny-") else None
         if not (name := sweep.get("autoencoder", default)):
             raise InputError("A CALM model needs --autoencoder, or `autoencoder:` in the sweep.")
-        autoencoder = Recipe(name, tuple(frozen))
-        frozen_config = _checked(autoencoder.resolve(), None)
-        if frozen_config.kind != "autoencoder":
+        autoencoder = Recipe(name, changes_for("autoencoder"))
+        first = autoencoder.resolve()
+        if not isinstance(frozen := first.model, AutoencoderConfig):
             raise InputError(f"{name} is not the config of an autoencoder.")
-    elif any(change.startswith("autoencoder.") for change in changes):
+        _check(frozen, None, first.data.window)
+    elif any(_split(change)[0] == {"autoencoder"} for change in changes):
         raise InputError("This sweep has no autoencoder to train, so it takes no autoencoder.KEY.")
-    if frozen_config or not isinstance(config.model, CalmConfig):
-        _checked(config, frozen_config)
-    return Cell(labels, model, autoencoder, from_dict(Scoring, scoring, "eval."))
+    for window in config.data.window, scoring.window or config.data.window:
+        _check(config.model, frozen, window)
+    return Cell(labels, model, autoencoder, scoring)
 
 
-def _checked(config: TrainConfig, frozen: Any) -> Any:
-    """The model's config, once its task has accepted it."""
-    TASKS[config.model.kind](config.model, frozen, config.data.window, 0, "float32")
-    return config.model
+def _check(model: Any, autoencoder: AutoencoderConfig | None, window: int) -> None:
+    TASKS[model.kind](model, autoencoder, window, 0, "float32")  # making a task checks it

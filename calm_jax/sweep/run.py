@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from calm_jax.core.hosts import on_leader
-from calm_jax.data.evaluation import evaluation_tokens
+from calm_jax.data.evaluation import evaluation_text
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import Diverged
 from calm_jax.eval.language_model import evaluate_language_model
@@ -24,6 +25,7 @@ from calm_jax.progress import stderr, warn
 from calm_jax.storage import Manifest, require_empty
 from calm_jax.sweep.grid import Cell, Recipe
 from calm_jax.sweep.report import write_report
+from calm_jax.text.excerpt import Extent, Text
 from calm_jax.text.readers import Reader
 from calm_jax.train.inputs import model_defaults, read_model
 from calm_jax.train.trainer import train
@@ -43,7 +45,7 @@ class Sweep:
         with contextlib.ExitStack() as lock:
             on_leader(lambda: lock.enter_context(exclusive(self.out)))
             stored = on_leader(self._open)
-            if self._tokens(1)[1] == "train":
+            if self._text(Extent(1, None)).split == "train":
                 warn(f"{self.valid[0]} has no validation split, so scores are on training text.")
             rows = []
             for number, cell in enumerate(cells, 1):
@@ -74,10 +76,10 @@ class Sweep:
         except Diverged as error:
             warn(str(error))
             return {"status": "diverged", "path": str(run)}
-        request = {"valid": list(self.valid), "step": trained["step"], **cell.scoring.to_dict()}
-        if stored.get(cell.folder, {}).get("request") != request:
-            stored[cell.folder] = {"request": request, "scores": self._score(cell, run)}
-        return {"status": "done", **stored[cell.folder]["scores"], **trained}
+        request = json.dumps([cell.folder, list(self.valid), cell.scoring.to_dict()])
+        if request not in stored:
+            stored[request] = self._score(cell, run)
+        return {"status": "done", **stored[request], **trained}
 
     def _train(self, recipe: Recipe, run: Path, autoencoder: Path | None) -> dict[str, Any]:
         frozen = read_model(autoencoder, self.data) if autoencoder else None
@@ -85,9 +87,9 @@ class Sweep:
         summary = train(config, self.data, run, self.mesh, autoencoder=frozen)
         return {key: value for key, value in summary.items() if key != "tokens"}
 
-    def _tokens(self, limit: int | None) -> Any:
+    def _text(self, extent: Extent) -> Text:
         name = str(self.data.corpora[0].folder)
-        return evaluation_tokens(self.valid, self.data.tokenizer, name, Reader(), limit)
+        return evaluation_text(self.valid, self.data.tokenizer, name, Reader(), extent)
 
     def _score(self, cell: Cell, run: Path) -> dict[str, Any]:
         with jax.set_mesh(self.mesh):
@@ -96,10 +98,11 @@ class Sweep:
                 "window": cell.scoring.window or loaded.window
             }
             protocol = Protocol(**settings)
-            inputs = loaded.tokenizer, self._tokens(protocol.tokens_needed)[0], protocol
+            inputs = loaded.tokenizer, *protocol.of(self._text(protocol.extent()))
             model = loaded.model
             if isinstance(model, Transformer):
-                scores = evaluate_perplexity(model, *inputs)
+                text = self._text(protocol.extent(by_document=True))
+                scores = evaluate_perplexity(model, loaded.tokenizer, *protocol.of(text))
             else:
                 scores = evaluate_autoencoder(getattr(model, "autoencoder", model), *inputs)
             if not isinstance(model, Autoencoder):

@@ -59,12 +59,15 @@ class Reader:
     encoding: str = "utf-8"
     skip_broken: bool = False
     prompt_field: str | None = None
+    completion_field: str | None = None
     chat: bool = False  # prompts are users' messages
     skipped: collections.Counter[str] = dataclasses.field(
         default_factory=collections.Counter, init=False
     )
 
     def __post_init__(self) -> None:
+        if self.text_field and self._names_pair:
+            raise InputError("--text-field is for plain text. A pair's is --completion-field.")
         try:
             "".encode(self.encoding)  # unlike a look-up, refuses codecs that are not for text
             self.encoding = codecs.lookup(self.encoding).name
@@ -159,6 +162,14 @@ class Reader:
             return "" if cell is None else cell
         return Broken(f"found {type(cell).__name__} instead of text (see --text-field)")
 
+    @property
+    def _pair(self) -> list[str]:
+        return [self.prompt_field or PROMPT_FIELD, self.completion_field or COMPLETION_FIELD]
+
+    @property
+    def _names_pair(self) -> bool:
+        return bool(self.prompt_field or self.completion_field)
+
     def _find_fields(self, names: list[str]) -> list[str]:
         """The text's field, or a prompt's and a completion's, or none."""
         plain = {name.strip().lower(): name for name in reversed(names)}
@@ -166,9 +177,10 @@ class Reader:
         def find(wanted: str) -> str | None:
             return wanted if wanted in names else plain.get(wanted.strip().lower())
 
-        choices = [[name] for name in ([self.text_field] if self.text_field else TEXT_FIELDS)]
-        pair = [self.prompt_field or PROMPT_FIELD, self.text_field or COMPLETION_FIELD]
-        for choice in [pair] if self.prompt_field else [*choices, pair]:
+        choices = [*([name] for name in TEXT_FIELDS), self._pair]
+        if self.text_field or self._names_pair:
+            choices = [[self.text_field] if self.text_field else self._pair]
+        for choice in choices:
             if len(found := [name for name in map(find, choice) if name]) == len(choice):
                 return found
         return []
@@ -177,11 +189,10 @@ class Reader:
         if fields := self._find_fields(names):
             return fields
         found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-        if self.prompt_field:
+        if self._names_pair:
             raise InputError(
-                f"{where}: a pair needs the fields {self.prompt_field!r} and "
-                f"{self.text_field or COMPLETION_FIELD!r}; the fields are {found}. Name them with "
-                "--prompt-field and --completion-field."
+                f"{where}: a pair needs the fields {' and '.join(map(repr, self._pair))}; the "
+                f"fields are {found}. Name them with --prompt-field and --completion-field."
             )
         raise InputError(
             f"{where}: there is no field {self.text_field or 'text'!r}; the fields are {found}. "
@@ -234,7 +245,8 @@ class Reader:
         named = [
             reading
             for reading in readings
-            if self._find_fields(reading[2]) and (self.text_field or follows_a_title(*reading))
+            if self._find_fields(reading[2])
+            and (self.text_field or self._names_pair or follows_a_title(*reading))
         ]
         return min(named or readings, key=lambda reading: (reading[0], -len(reading[2])))
 

@@ -55,7 +55,12 @@ class Tokenizer:
         self.prefix: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
         self.eos = self._special("eos", eos, taken=[])
         self.stops = tuple(dict.fromkeys([self.eos, *stops]))
-        self.pad = self._special("pad", pad, taken=[*self.stops, *self.prefix])
+        # No text may produce the pad token, which divides a pair and is never scored.
+        specials = {t.content for t in inner.get_added_tokens_decoder().values() if t.special}
+        specials.discard(getattr(inner.model, "unk_token", None))
+        self.pad = self._special(
+            "pad", pad if pad in specials else None, [*self.stops, *self.prefix]
+        )
         inner.encode_special_tokens = True
 
     def _special(self, role: str, named: str | None, taken: list[int]) -> int:
@@ -176,7 +181,7 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             is_spelt = id_ in added and start in own
-            ids += self.encode_pieces([text[start:end]])[0] if is_spelt else [id_]
+            ids += self.encode_sequels([text[start:end]])[0] if is_spelt else [id_]
         return ids
 
     @functools.cached_property
@@ -187,6 +192,18 @@ class Tokenizer:
     def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text and nothing more, on every core."""
         return [e.ids for e in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_sequels(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same for texts that follow others, where SentencePiece must not add its space."""
+        letter, line_end = self.encode_pieces(["a", "\n"])
+        if self.decode(2 * letter) == "aa":
+            return self.encode_pieces(texts)
+        # A line end takes that space, and joins with nothing after it.
+        anchored, skip = self.encode_pieces([f"\n{text}" for text in texts]), len(line_end)
+        return [
+            ids[skip:] if ids[:skip] == line_end else self.encode_pieces([text])[0]
+            for text, ids in zip(texts, anchored, strict=True)
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""

@@ -147,6 +147,13 @@ def _kinds(raw: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in nested.items() if v} | {k: raw[k] for k in raw if k == "kind"}
 
 
+def departures(config: TrainConfig) -> dict[str, Any]:
+    """The kinds, and the keys that differ from their defaults. A new key changes neither."""
+    kinds = _kinds(raw := config.to_dict())
+    usual = flatten(from_dict(TrainConfig, kinds).to_dict())
+    return flatten(kinds) | {k: v for k, v in flatten(raw).items() if usual.get(k) != v}
+
+
 def _full_key(key: str, raw: dict[str, Any]) -> str:
     """An override may give just the end of a key, such as `lr`, if only one key ends so."""
     known = flatten(from_dict(TrainConfig, _kinds(raw)).to_dict())

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from calm_jax.core.chips import peak_flops
 from calm_jax.core.hosts import is_leader, on_leader
+from calm_jax.data.evaluation import from_corpus
 from calm_jax.data.shards import Mixture
 from calm_jax.eval.windows import Protocol
 from calm_jax.io.run import EVENTS, VALIDATION
@@ -105,8 +106,8 @@ class Monitor(contextlib.ExitStack):
             warnings.filterwarnings("ignore", "BrierLM is 0")  # as it is early in every run
             for number, corpus in enumerate(job.data.corpora):
                 if len(corpus.valid):
-                    tokens = corpus.valid[: protocol.tokens_needed]
-                    scores = job.task.validate(model, tokenizer, tokens, protocol)
+                    text = from_corpus(corpus, protocol.extent())
+                    scores = job.task.validate(model, tokenizer, *protocol.of(text))
                     prefix = f"data{number}/" if len(job.data.corpora) > 1 else ""
                     values |= {prefix + name: score for name, score in scores.items()}
             values |= job.task.sample(model, tokenizer, config.valid_prompt, config.seed)

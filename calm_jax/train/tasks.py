@@ -126,7 +126,8 @@ class _LanguageModelTask:
     def validate(self, *arguments: Any) -> dict[str, float]:
         result = evaluate_language_model(*arguments)
         scores = {f"brier_{n}": score for n, score in enumerate(result["brier"], 1)}
-        return {**scores, "brier_lm": result["brier_lm"]}
+        scores["brier_lm"] = result["brier_lm"]
+        return {name: score for name, score in scores.items() if score is not None}
 
     def sample(self, model: Any, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
         length = min(64, model.context // 2)
