@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/calm quickstart --out runs/demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # libtpu looks for a cloud when it loads, so it gets its own environment and, if possible, no network.
 .venv-tpu/.installed: .venv/.installed

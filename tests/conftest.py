@@ -61,6 +61,12 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers finish together."""
+    longest = "test_train.py", "test_hosts.py", "test_energy_loss.py", "test_sharding.py"
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture(scope="session")
 def calm():
     return Command()

@@ -47,9 +47,10 @@ class Reciter:
 def test_cached_loop_equals_recomputing_everything(tokenizer):
     model, prompt = random_calm(vocab_size=96), [5, 6, 7, 8, 9, 10, 11, 12]
     tokens, [key] = list(prompt), _keys(3, [prompt])
+    forward, draw = jax.jit(model.__call__), jax.jit(lambda *both: model.draw(*both, 1))
     for step in range(5):
-        hidden = model(np.array([tokens]))[0, -1]
-        tokens += model.draw(hidden, jax.random.fold_in(key, step), 1)[0].tolist()
+        hidden = forward(np.array([tokens + [0] * (24 - len(tokens))]))[0, 1 + step]
+        tokens += draw(hidden, jax.random.fold_in(key, step))[0].tolist()
     result = generate(model, tokenizer, words(*prompt), max_new_tokens=20, seed=3)
     assert result.outputs[0].tokens == tokens[8:]
     assert len(set(tokens[8:])) > 3

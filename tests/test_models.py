@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 from helpers import random_calm, relative_error
 
-from calm_jax import AutoencoderConfig, InputError
+from calm_jax import AutoencoderConfig, Calm, InputError
 from calm_jax.cache import Branches
 from calm_jax.core.trees import count_elements, named_arrays
 from calm_jax.eval.flops import autoencoder_flops, calm_training_flops
@@ -13,6 +13,8 @@ from calm_jax.io.stored import abstract_model
 from calm_jax.train.config import load_config
 
 TOKENS = np.random.default_rng(0).integers(99, size=(3, 24))
+
+forward, extend = jax.jit(Calm.__call__), jax.jit(Calm.extend)
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +62,12 @@ def test_calm_flops_match_the_compilers_count():
 def test_states_are_causal(model):
     changed = TOKENS.copy()
     changed[:, 13] += 1
-    moved = np.abs(model(TOKENS) - model(changed % 99)).max(-1) > 0
+    moved = np.abs(forward(model, TOKENS) - forward(model, changed % 99)).max(-1) > 0
     assert (moved == (np.arange(6) >= 3)).all()
 
 
 def test_unstacking_changes_nothing(model):
-    assert relative_error(model.unstacked()(TOKENS), model(TOKENS)) < 1e-5
+    assert relative_error(model.unstacked()(TOKENS), forward(model, TOKENS)) < 1e-5
     assert named_arrays(model)["backbone.layers.mlp.up.weight"].shape == (2, 24, 32)
 
 
@@ -74,36 +76,36 @@ def test_cache_gives_the_same_states_however_it_is_fed(model, seed):
     cuts = np.sort(np.random.default_rng(seed).choice(np.arange(1, 6), 2, replace=False))
     caches, states = model.empty_caches(3, 8), []
     for part in np.split(TOKENS, 4 * cuts, axis=1):
-        hidden, caches = model.extend(caches, part)
+        hidden, caches = extend(model, caches, part)
         states.append(hidden)
-    assert relative_error(np.concatenate(states, 1), model(TOKENS)) < 1e-5
+    assert relative_error(np.concatenate(states, 1), forward(model, TOKENS)) < 1e-5
 
 
 def test_truncated_cache_forgets(model):
     lengths = jnp.array([1, 5, 3])
-    _, caches = model.extend(model.empty_caches(3, 6), TOKENS[:, :20])
-    hidden, _ = model.extend(tuple(c.truncate(lengths) for c in caches), TOKENS[:, 20:])
+    _, caches = extend(model, model.empty_caches(3, 6), TOKENS[:, :20])
+    hidden, _ = extend(model, tuple(c.truncate(lengths) for c in caches), TOKENS[:, 20:])
     for row, state, length in zip(TOKENS, hidden, lengths, strict=True):
-        alone = model(np.r_[row[: 4 * length], row[20:]][None])
+        alone = forward(model, np.r_[row[: 4 * length], row[20:]][None])
         assert relative_error(state[0], alone[0, -1]) < 1e-5
 
 
 def test_branches_equal_separate_sequences(model):
     steps = np.random.default_rng(1).integers(99, size=(2, 3, 6, 4))
-    _, trunks = model.extend(model.empty_caches(3, 6), TOKENS)
+    _, trunks = extend(model, model.empty_caches(3, 6), TOKENS)
     branches = tuple(map(Branches, trunks))
     for step in steps:
-        hidden, branches = model.extend(branches, step.reshape(3, -1))
+        hidden, branches = extend(model, branches, step.reshape(3, -1))
     for i in 0, 2, 5:
-        alone = model(np.concatenate([TOKENS[:, : 4 * (i + 1)], *steps[:, :, i]], 1))
+        alone = forward(model, np.concatenate([TOKENS[:, : 4 * (i + 1)], *steps[:, :, i]], 1))
         assert relative_error(hidden[:, i], alone[:, -1]) < 1e-5
 
 
 def test_loss_scores_each_state_against_the_next_block(model):
-    key = jax.random.key(0)
+    key, loss = jax.random.key(0), jax.jit(Calm.loss)
     changed = TOKENS.copy()
     changed[:, 8:12] = (changed[:, 8:12] + 1) % 99
-    moved = np.abs(model.loss(TOKENS, key) - model.loss(changed, key)) > 0
+    moved = np.abs(loss(model, TOKENS, key) - loss(model, changed, key)) > 0
     assert (moved == (np.arange(5) >= 1)).all()
 
 
