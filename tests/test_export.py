@@ -58,3 +58,8 @@ def test_an_added_pad_token_stays_out_of_an_export(tmp_path):
     assert (tokenizer.pad, tokenizer.rows_needed(1), tokenizer.rows_needed(4)) == (2, 2, 3)
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).get_vocab_size() == 2
     assert Tokenizer.open(tmp_path).fingerprint == tokenizer.fingerprint
+
+
+def test_merges_are_saved_as_the_originals_transformers_reads_them(tmp_path):
+    Tokenizer.train(["abab"], 261).save(tmp_path)
+    assert json.loads((tmp_path / "tokenizer.json").read_text())["model"]["merges"] == ["a b"]

@@ -116,6 +116,10 @@ class Tokenizer:
     def save(self, folder: Path, *, with_pad: bool = True) -> None:
         """In Hugging Face's format. A token model may have no row for the pad token."""
         names, description = self._special_names(), json.loads(self._inner.to_str())
+        # The original's `transformers` reads merges only in their older form, joined by a space.
+        merges = description["model"].get("merges", [])
+        if not any(" " in part for merge in merges for part in merge):
+            merges[:] = map(" ".join, merges)
         if not with_pad:
             names["pad_token"] = names["eos_token"]
             added = description["added_tokens"]
