@@ -56,10 +56,14 @@ class HeadConfig(Config, abc.ABC):
     def build(self, width: int, latent_size: int, *, rngs: nnx.Rngs) -> Head:
         """A fresh head for states of this `width`."""
 
+    def parameters(self, width: int, latent_size: int) -> int:
+        return count_elements(
+            jax.eval_shape(lambda: self.build(width, latent_size, rngs=nnx.Rngs(0)))
+        )
+
     def sampling_flops(self, width: int, latent_size: int) -> int:
         """The FLOPs of the matrix products in one draw."""
-        head = jax.eval_shape(lambda: self.build(width, latent_size, rngs=nnx.Rngs(0)))
-        return 2 * count_elements(head)
+        return 2 * self.parameters(width, latent_size)
 
     def training_flops(self, width: int, latent_size: int) -> int:
         """The FLOPs of the matrix products in one position's `loss`, forward only."""

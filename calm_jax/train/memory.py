@@ -48,17 +48,30 @@ def _backbone_activations(backbone: BackboneConfig, share: Share) -> float:
     return backbone.layers * backbone.width + layer if share.remat else backbone.layers * layer
 
 
+def _whole_weights(backbone: BackboneConfig, others: int, share: Share) -> float:
+    """A sharded layer, and `others` outside the stack, are gathered and get whole gradients."""
+    layer = backbone.width * (4 * backbone.width + 3 * backbone.feed_forward)
+    return (layer + others) * (share.itemsize + 4) / share.tensor if share.fsdp > 1 else 0
+
+
 def calm_bytes(config: CalmConfig, share: Share) -> int:
     width = config.backbone.width
     kept = _backbone_activations(config.backbone, share)
     kept += config.head.training_activations(width, config.latent_size, share.remat)
     activations = share.tokens / config.block_size * kept * share.itemsize
-    table = _whole_table(config.vocab_size, width, share)
-    return round(_gradients_and_casts(share) + table + activations)
+    head = config.head.parameters(width, config.latent_size)
+    whole = _whole_table(config.vocab_size, width, share)
+    return round(
+        _gradients_and_casts(share)
+        + whole
+        + _whole_weights(config.backbone, head, share)
+        + activations
+    )
 
 
 def transformer_bytes(config: TransformerConfig, share: Share) -> int:
     kept = _backbone_activations(config.backbone, share) * share.itemsize
     per_token = kept + 8 * min(CHUNK, config.vocab_size)
     tables = 2 * _whole_table(config.vocab_size, config.backbone.width, share)
-    return round(_gradients_and_casts(share) + tables + share.tokens * per_token)
+    whole = tables + _whole_weights(config.backbone, 0, share)
+    return round(_gradients_and_casts(share) + whole + share.tokens * per_token)
