@@ -31,7 +31,7 @@ def command(
     out: Annotated[str, Option(metavar="DIR", help="The folder to write.")] = "runs/demo",
     steps: Annotated[
         int, Option(min=1, metavar="N", help="CALM's steps. The autoencoder takes half as many.")
-    ] = 1200,
+    ] = 1500,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Windows in a step.")] = 8,
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
