@@ -101,5 +101,6 @@ def autoencoder_run(calm, data, workshop):
 def calm_run(calm, data, autoencoder_run, workshop):
     out = workshop / "calm"
     folders = "--data", data, "--autoencoder", autoencoder_run, "--out", out
-    calm("train", *SMALL_CALM, *folders, "--steps", 800, "decay_until=800")
+    # It learns to count long before it learns where a document ends.
+    calm("train", *SMALL_CALM, *folders, "--steps", 2400, "decay_until=2400")
     return out

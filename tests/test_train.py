@@ -65,7 +65,7 @@ def test_a_run_describes_itself(calm, train_calm, calm_run):
     assert manifest["provenance"][0]["versions"]["jax"] == jax.__version__
     assert next((calm_run / "tensorboard").iterdir()).stat().st_size > 1000
     again = calm("train", calm_run / "config.yaml", *train_calm[-4:], "--out", calm_run)
-    assert (again["step"], again["tokens"]) == (800, 800 * 8 * 64)
+    assert (again["step"], again["tokens"]) == (2400, 2400 * 8 * 64)
     assert again["loss"] == losses(calm_run)[-1][1]
 
 
@@ -156,7 +156,7 @@ def test_a_stored_run_is_protected(calm, train_calm, calm_run):
         return {f: f.read_bytes() for f in calm_run.rglob("[!.]*") if f.is_file()}
 
     before = snapshot()
-    command = *train_calm, "decay_until=800", "--out", calm_run, "--steps", 900
+    command = *train_calm, "decay_until=2400", "--out", calm_run, "--steps", 2500
     assert "layers was 1 and is now 2" in calm.refused(*command, "layers=2")
     with exclusive(calm_run):
         assert "Another command" in calm.refused(*command)
@@ -230,7 +230,8 @@ def test_mixing_corpora(calm, data, tmp_path):
 
 
 def test_an_earlier_checkpoint_can_be_used(calm, data, calm_run):
-    early, last = (calm("eval", calm_run / f"checkpoints/{n}", "--data", data) for n in (500, 800))
+    folders = (calm_run / f"checkpoints/{step}" for step in (2000, 2400))
+    early, last = (calm("eval", folder, "--data", data) for folder in folders)
     assert early["brier"] != last["brier"] == calm("eval", calm_run, "--data", data)["brier"]
     assert "step 7" in calm.refused("eval", calm_run / "checkpoints/7", "--data", data)
 
