@@ -78,8 +78,10 @@ class Planner:
             tensor=shape["tensor"],
             remat=config.remat,
         )
-        working = self.task.working_bytes(share)
-        return Layout(shape, accumulate, _bytes(state), working + gradients * (accumulate > 1))
+        # Accumulating holds one more set of gradients, and a second slice costs about as much.
+        copies = (accumulate > 1) + (shape["slices"] > 1)
+        working = self.task.working_bytes(share) + gradients * copies
+        return Layout(shape, accumulate, _bytes(state), working)
 
     def suggest(self, spec: str | None) -> Layout:
         """The first layout that fits with room to spare, or else the smallest.
