@@ -6,7 +6,7 @@ OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-tpu-compiler test-manifests test-pretrained lint format constraints
+.PHONY: install demo test test-tpu-compiler test-gpu-compiler test-manifests test-pretrained lint format constraints
 
 install: .venv/.installed
 
@@ -31,7 +31,16 @@ test: install
 
 test-tpu-compiler: .venv-tpu/.installed
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-4 \
-	$(OFFLINE) .venv-tpu/bin/pytest tests/test_tpu_compiler.py
+	$(OFFLINE) .venv-tpu/bin/pytest $(wildcard tests/test_tpu_compiler.py tests/test_*_compilers.py)
+
+# CUDA's compiler takes 4 GB to install, so CI only lowers the GPU kernels.
+.venv-cuda/.installed: .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python .venv .venv-cuda
+	$(INSTALL) --python .venv-cuda --editable '.[test,cuda]'
+	@touch $@
+
+test-gpu-compiler: .venv-cuda/.installed
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest $(wildcard tests/test_gpu_compiler.py tests/test_*_compilers.py)
 
 .venv-xpk/.installed: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python .venv .venv-xpk
