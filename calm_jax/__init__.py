@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from calm_jax.cache import CacheFormat, PagedCache
     from calm_jax.core.types import Posterior
     from calm_jax.decode import Generation, Output, Sample, generate, sample_batch, sample_exact
     from calm_jax.errors import InputError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     )
     from calm_jax.io.load import Loaded, load
     from calm_jax.kernels.energy_loss import energy_loss
+    from calm_jax.kernels.paged_attention import paged_attention
     from calm_jax.layers.backbone import Backbone
     from calm_jax.layers.config import BackboneConfig, RopeScaling
     from calm_jax.models import (
@@ -42,6 +44,8 @@ _MODULES = {
     "text.tokenizer": ["Tokenizer"],
     "core.types": ["Posterior"],
     "kernels.energy_loss": ["energy_loss"],
+    "kernels.paged_attention": ["paged_attention"],
+    "cache": ["CacheFormat", "PagedCache"],
     "layers.config": ["BackboneConfig", "RopeScaling"],
     "layers.backbone": ["Backbone"],
     "heads": [
@@ -71,6 +75,7 @@ __all__ = [
     "AutoencoderConfig",
     "Backbone",
     "BackboneConfig",
+    "CacheFormat",
     "Calm",
     "CalmConfig",
     "DiffusionHead",
@@ -84,6 +89,7 @@ __all__ = [
     "InputError",
     "Loaded",
     "Output",
+    "PagedCache",
     "Posterior",
     "RopeScaling",
     "Sample",
@@ -95,6 +101,7 @@ __all__ = [
     "energy_loss",
     "generate",
     "load",
+    "paged_attention",
     "sample_batch",
     "sample_exact",
 ]

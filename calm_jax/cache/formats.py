@@ -1,0 +1,108 @@
+"""What `--kv` names: the bits of each layer's keys and values, and how they are grouped."""
+
+import dataclasses
+import re
+from typing import Literal, NamedTuple, Self, get_args
+
+from calm_jax.errors import InputError
+from calm_jax.kernels.paged_attention.pages import BITS, PAGE, Codec
+from calm_jax.paths import Path, PathLike, as_path, is_file
+from calm_jax.storage import Manifest, make_folder
+
+Layout = Literal["kivi", "tokenwise"]
+
+FORMAT_VERSION = 1
+MAX_WINDOW = 4096
+
+_MAX_FILE_BYTES = 2**20
+_NAME = re.compile(r"k(\d{1,2})v(\d{1,2})(?:-(tokenwise)|-r(\d{1,9}))?", re.IGNORECASE | re.ASCII)
+
+
+class LayerFormat(NamedTuple):
+    keys: Codec = Codec()
+    values: Codec = Codec()
+    window: int = 0  # at least this many of the newest positions are read exact
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheFormat:
+    """How a KV cache stores its numbers. The default is exact.
+
+    >>> CacheFormat.parse("k4v2-r128") == CacheFormat(bits=((4, 2),), window=128)
+    True
+
+    Attributes:
+        bits: The bits of the keys and of the values (2, 3, 4 or 8): one pair for all layers, or a
+            pair for each.
+        layout: KIVI's, or "tokenwise", which groups keys as it does values and keeps nothing exact.
+        window: How many of the newest positions KIVI's layout keeps exact. A multiple of 32.
+    """
+
+    bits: tuple[tuple[int, int], ...] = ()
+    layout: Layout = "kivi"
+    window: int = PAGE
+
+    def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "bits", tuple((k, v) for k, v in self.bits))
+        except (TypeError, ValueError):
+            raise InputError("bits is a list of pairs, such as [[4, 2]].") from None
+        for bits in (bits for pair in self.bits for bits in pair):
+            if type(bits) is not int or bits not in BITS:
+                raise InputError(f"Keys and values take 2, 3, 4 or 8 bits, not {bits!r}.")
+        if self.layout not in get_args(Layout):
+            raise InputError(f"The layout is kivi or tokenwise, not {self.layout!r}.")
+        if type(self.window) is not int or self.window not in range(PAGE, MAX_WINDOW + 1, PAGE):
+            raise InputError(
+                f"The exact window is a multiple of {PAGE} from {PAGE} to {MAX_WINDOW}, "
+                f"not {self.window!r}."
+            )
+
+    @classmethod
+    def parse(cls, kv: "CacheFormat | PathLike") -> "CacheFormat":
+        """Reads `exact`, `k4v2`, `k4v2-r128`, `k4v2-tokenwise`, or a file from `calm allocate`."""
+        if isinstance(kv, CacheFormat):
+            return kv
+        if (name := str(kv).strip()).lower() == "exact":
+            return cls()
+        if match := _NAME.fullmatch(name):
+            layout: Layout = "tokenwise" if match[3] else "kivi"
+            return cls(((int(match[1]), int(match[2])),), layout, int(match[4] or PAGE))
+        if not is_file(path := as_path(kv)):
+            raise InputError(
+                f"--kv {kv} is neither a file nor a format. Write exact, k4v2, k4v2-r128 (with an "
+                "exact window of 128), k4v2-tokenwise, or a file from `calm allocate`."
+            )
+        return cls._read(path)
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        if path.stat().length > _MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MiB, so it is not a file from `calm allocate`.")
+        content = Manifest(path.name, FORMAT_VERSION).read(path.parent)
+        del content["format_version"]
+        if unknown := content.keys() - {"bits", "layout", "window"}:
+            raise InputError(f"{path} has {min(unknown)!r}. Its keys are bits, layout and window.")
+        if not content.get("bits"):
+            raise InputError(f"{path} has no bits: a pair for keys and values in each layer.")
+        try:
+            return cls(**content)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def save(self, path: PathLike) -> None:
+        """Writes a file that `parse` and `--kv` read."""
+        make_folder((path := as_path(path)).parent)
+        Manifest(path.name, FORMAT_VERSION).write(path.parent, dataclasses.asdict(self))
+
+    def layers(self, count: int) -> tuple[LayerFormat, ...]:
+        if not self.bits:
+            return (LayerFormat(),) * count
+        if len(self.bits) not in (1, count):
+            raise InputError(
+                f"--kv has bits for {len(self.bits)} layers, and the model has {count}. "
+                "Run `calm allocate` on this model."
+            )
+        kivi = self.layout == "kivi"
+        formats = [LayerFormat(Codec(k, kivi), Codec(v), kivi * self.window) for k, v in self.bits]
+        return tuple(formats * (count // len(formats)))

@@ -1,0 +1,189 @@
+"""The paged cache, as pure functions of device arrays. `allocator.py` decides who has which page."""
+
+import dataclasses
+import functools
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from calm_jax.cache.formats import CacheFormat, LayerFormat
+from calm_jax.core.sharding import constrain
+from calm_jax.errors import InputError
+from calm_jax.kernels.paged_attention import paged_attention
+from calm_jax.kernels.paged_attention.api import logical_axes
+from calm_jax.kernels.paged_attention.pages import (
+    PAGE,
+    Codec,
+    Pages,
+    group_size,
+    pack,
+    quantize,
+    unpack,
+)
+from calm_jax.paths import PathLike
+
+NO_PAGE = 2**30  # past the end of any pool, so that writing to it does nothing
+
+Pool = tuple[Pages, Pages]  # a layer's keys and values
+
+
+def empty_pool(
+    format: LayerFormat, pages: int, batch: int, heads: tuple[int, int], dtype: DTypeLike
+) -> Pool:
+    def empty(codec: Codec) -> Pages:
+        page = jax.eval_shape(lambda: Pages.encode(jnp.zeros((PAGE, *heads), dtype), codec))
+        pool = jax.tree.map(lambda x: jnp.zeros((pages, *x.shape), x.dtype), page)
+        ring = batch, heads[0], format.window + PAGE, heads[1]
+        return dataclasses.replace(pool, recent=jnp.zeros(ring, dtype) if format.window else None)
+
+    return sharded((empty(format.keys), empty(format.values)))
+
+
+def sharded(pool: Pool) -> Pool:
+    """Laid out over the mesh as attention reads it."""
+    arrays, structure = jax.tree.flatten(pool)
+    axes = [*logical_axes(pool[0]), *logical_axes(pool[1])]
+    return structure.unflatten(constrain(x, *names) for x, names in zip(arrays, axes, strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def paginate(
+    x: Float[Array, "batch n kv_heads d"], lengths: Int[Array, "batch"], codec: Codec, window: int
+) -> Pages:
+    """Pages of [batch, ⌈n/32⌉], and the rings.
+
+    What follows `lengths` spoils no group that is read: a group over positions is read only once
+    its page is full, and an unfinished page is encoded again then.
+    """
+    batch, count, *heads = x.shape
+    whole = jnp.pad(x, [(0, 0), (0, -count % PAGE), (0, 0), (0, 0)])
+    known = jnp.arange(whole.shape[1]) < lengths[:, None]
+    whole = jnp.where(known[..., None, None], whole, 0)
+    pages = Pages.encode(whole.reshape(batch, -1, PAGE, *heads), codec)
+    if not window:
+        return pages
+    last = lengths[:, None] - 1
+    newest = last - (last - jnp.arange(window + PAGE)) % (window + PAGE)
+    recent = whole[jnp.arange(batch)[:, None], newest.clip(0)]
+    return dataclasses.replace(pages, recent=recent.swapaxes(1, 2))
+
+
+@functools.partial(jax.jit, inline=True)
+def _write(pages: Pages, table: Array, lengths: Array, x: Float[Array, "batch kv_heads d"]) -> Pages:
+    rows = jnp.arange(len(x))
+    if pages.recent is not None:
+        recent = pages.recent.at[rows, :, lengths % pages.recent.shape[2]].set(x)
+        return dataclasses.replace(pages, recent=recent)
+    ids, offsets = _page_at(table, lengths // PAGE), lengths % PAGE
+    if not (bits := pages.codec.bits):
+        stored = pages.rows.at[ids, offsets].set(x.reshape(len(x), -1), mode="drop")
+        return dataclasses.replace(pages, rows=stored)
+    codes, headers = quantize(x.reshape(len(x), -1, group_size(pages.head_size)), bits, -1)
+    old, here = pages.take(ids), jnp.arange(PAGE) == offsets[:, None]
+    assert old.headers is not None
+    codes = jnp.where(here[..., None], codes.reshape(len(x), 1, -1), unpack(old.rows))
+    headers = jnp.where(here[:, None], headers, old.headers.reshape(len(x), -1, PAGE))
+    new = {"rows": pack(codes, bits), "headers": headers.reshape(old.headers.shape)}
+    return pages.put(ids, dataclasses.replace(old, **new))  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, inline=True)
+def _seal(pages: Pages, table: Array, numbers: Int[Array, "batch"]) -> Pages:
+    if pages.recent is None:
+        return pages
+    batch, heads, ring, size = pages.recent.shape
+    by_page = pages.recent.reshape(batch, heads, -1, PAGE, size)
+    x = by_page[jnp.arange(batch), :, numbers % (ring // PAGE)].swapaxes(1, 2)
+    return pages.put(_page_at(table, numbers), Pages.encode(x, pages.codec))
+
+
+def _page_at(table: Array, numbers: Array) -> Array:
+    entries = table.at[jnp.arange(len(table)), numbers]
+    return entries.get(mode="fill", fill_value=NO_PAGE, wrap_negative_indices=False)
+
+
+class PagedCache(NamedTuple):
+    """One layer's past in pages of 32 positions, which grows by a position at a time.
+
+    >>> k = v = jnp.ones((2, 100, 3, 64))
+    >>> cache = PagedCache.from_dense(k, v, kv="k4v2", capacity=128).append(k[:, :1], v[:, :1])
+    >>> paged_attention(jnp.ones((2, 9, 64)), *cache).shape
+    (2, 9, 64)
+
+    Attributes:
+        keys: The pool's keys, and each sequence's exact window. Their fields are private.
+        values: Likewise.
+        table: The pages of each sequence, in order.
+        lengths: How many positions each has.
+    """
+
+    keys: Pages
+    values: Pages
+    table: Int[Array, "batch pages"]
+    lengths: Int[Array, "batch"]
+
+    @classmethod
+    def from_dense(
+        cls,
+        keys: Float[Array, "batch n kv_heads d"],
+        values: Float[Array, "batch n kv_heads d"],
+        lengths: Int[Array, "batch"] | None = None,
+        *,
+        kv: CacheFormat | PathLike = "exact",
+        capacity: int = 0,
+    ) -> Self:
+        """The first `lengths` positions (by default all), with room for `capacity` if that is more."""
+        [format], (batch, count, *_) = CacheFormat.parse(kv).layers(1), keys.shape
+        lengths = jnp.full(batch, count, jnp.int32) if lengths is None else jnp.asarray(lengths)
+        width = -(-max(count, capacity, 1) // PAGE)
+
+        def pooled(x: Array, codec: Codec) -> Pages:
+            x = jnp.pad(x, [(0, 0), (0, width * PAGE - count), (0, 0), (0, 0)])
+            pages = paginate(x, lengths, codec, format.window)
+            flat = jax.tree.map(jnp.concatenate, dataclasses.replace(pages, recent=None))
+            return dataclasses.replace(flat, recent=pages.recent)
+
+        table = jnp.arange(batch * width).reshape(batch, width)
+        return cls(pooled(keys, format.keys), pooled(values, format.values), table, lengths)
+
+    def positions(self, count: int) -> Int[Array, "batch n"]:
+        return self.lengths[:, None] + jnp.arange(count)
+
+    def append(
+        self, keys: Float[Array, "batch 1 kv_heads d"], values: Float[Array, "batch 1 kv_heads d"]
+    ) -> Self:
+        """With one more position in each sequence. The table must have a page for it."""
+        return seal(write(self, keys, values))
+
+    def attend(self, queries: Float[Array, "batch 1 heads d"]) -> Float[Array, "batch 1 heads d"]:
+        return paged_attention(queries[:, 0], *self)[:, None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in jax.tree.leaves(self))
+
+
+def write(cache: PagedCache, keys: Array, values: Array) -> PagedCache:
+    """`append`, except that a page which fills up stays in the ring until `seal` is called."""
+    if keys.shape[1] != 1:
+        raise InputError(f"A paged cache grows by one position at a time, not {keys.shape[1]}.")
+    new = (_write(pages, *cache[2:], x[:, 0]) for pages, x in zip(cache, (keys, values)))  # noqa: B905
+    return cache._make((*new, cache.table, cache.lengths + 1))
+
+
+def seal(cache: PagedCache) -> PagedCache:
+    """Encodes each sequence's last full page, which is first read a whole window later.
+
+    So once in 32 positions is often enough. Encoding a page again gives the same words.
+    """
+    pool = (_seal(pages, cache.table, cache.lengths // PAGE - 1) for pages in cache[:2])
+    return cache._make((*pool, cache.table, cache.lengths))
+
+
+class Unsealed(PagedCache):
+    """The cache of a loop that calls `seal` itself, which saves encoding a page at every step."""
+
+    append = write  # type: ignore[assignment]

@@ -1,0 +1,107 @@
+"""Checks the arguments, chooses an implementation, and runs it on each device's share."""
+
+import dataclasses
+import functools
+import importlib
+from typing import get_args
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from calm_jax.core.sharding import Axes, map_shards, shards
+from calm_jax.errors import InputError
+from calm_jax.kernels.energy_loss import Implementation, best_implementation
+from calm_jax.kernels.paged_attention import reference
+from calm_jax.kernels.paged_attention.pages import Pages, paged_length
+from calm_jax.kernels.paged_attention.softmax import attend_to
+
+GPU_HEAD_MULTIPLE = 8  # lanes share a head's channels evenly
+
+
+def paged_attention(
+    queries: Float[Array, "batch heads d"],
+    keys: Pages,
+    values: Pages,
+    table: Int[Array, "batch pages"],
+    lengths: Int[Array, "batch"],
+    *,
+    implementation: Implementation | None = None,
+) -> Float[Array, "batch heads d"]:
+    """softmax(q·Kᵀ/√d)·V for one query of each sequence, over its first `lengths` positions.
+
+    The arguments after `queries` are the fields of a `PagedCache`, so write
+    `paged_attention(queries, *cache)`. A sequence of length 0 gets zeros. Under a mesh the work is
+    split over the batch and the KV heads, and the pages over the KV heads.
+
+    Args:
+        queries: Each KV head serves as many consecutive query heads.
+        keys: The pool of pages, and each sequence's exact window.
+        values: Likewise.
+        table: Each sequence's pages, in order.
+        lengths: Each sequence's positions.
+        implementation: "reference", "xla", "tpu" or "gpu". By default the best for the platform.
+            One that is named runs or fails.
+    """
+    batch, heads, size = queries.shape
+    chex.assert_shape(table, (batch, None))
+    chex.assert_shape(lengths, (batch,))
+    if size != keys.head_size or heads % keys.kv_heads:
+        raise InputError(
+            f"{heads} query heads of size {size} do not fit a cache with {keys.kv_heads} KV heads "
+            f"of size {keys.head_size}."
+        )
+    implementation = implementation or default_implementation(size)
+    if implementation not in get_args(Implementation):
+        raise InputError(
+            f"There is no implementation {implementation!r}. "
+            f"Choose from {', '.join(get_args(Implementation))}."
+        )
+    if implementation == "gpu" and size % GPU_HEAD_MULTIPLE:
+        raise InputError(f"The GPU kernel needs a head size that 8 divides, not {size}.")
+    if implementation == "reference":
+        return reference.paged_attention(queries, keys, values, table, lengths)
+
+    arrays, structure = jax.tree.flatten((queries, keys, values, table, lengths))
+    by_head = "batch", head_axis(keys), None
+    axes = [by_head, *logical_axes(keys), *logical_axes(values), ("batch", None), ("batch",)]
+
+    def on_shard(*arrays: Array) -> Array:
+        return _tuned(implementation, *structure.unflatten(arrays))
+
+    return map_shards(on_shard, arrays, axes, by_head)
+
+
+def default_implementation(head_size: int) -> Implementation:
+    best = best_implementation()
+    return "xla" if best == "gpu" and head_size % GPU_HEAD_MULTIPLE else best
+
+
+def head_axis(pages: Pages) -> str | None:
+    """A page's columns are split only between whole heads."""
+    parts = shards(jax.sharding.get_abstract_mesh(), "features")
+    return None if pages.kv_heads % parts else "features"
+
+
+def logical_axes(pages: Pages) -> list[Axes]:
+    """Of each array in `pages`."""
+    heads = head_axis(pages)
+    return [("batch", heads, None, None) if x.ndim == 4 else (None, None, heads) for x in jax.tree.leaves(pages)]
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)  # traced once for all layers
+def _tuned(
+    implementation: str, queries: Array, keys: Pages, values: Pages, table: Array, lengths: Array
+) -> Array:
+    # Imported late, since loading Pallas takes longer than many a CPU job.
+    module = importlib.import_module(f"{__package__}.{implementation}")
+    grouped = queries.reshape(len(queries), keys.kv_heads, -1, keys.head_size)
+    paged = paged_length(lengths, keys.window)
+    pools = (dataclasses.replace(pages, recent=None) for pages in (keys, values))
+    seen = module.attend(grouped, *pools, table.clip(0, len(keys.rows) - 1), paged)
+    if keys.recent is not None and values.recent is not None:
+        ring = keys.recent.shape[2]
+        visible = (jnp.arange(ring) - paged[:, None]) % ring < (lengths - paged)[:, None]
+        seen = seen.merge(attend_to(grouped, keys.recent, values.recent, visible))
+    return seen.result().reshape(queries.shape).astype(queries.dtype)

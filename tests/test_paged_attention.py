@@ -1,0 +1,91 @@
+"""One suite for every implementation. Pallas kernels run on their platform, else interpreted."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import python, relative_error
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax.experimental.pallas import tpu as pltpu
+from kv_by_hand import attention_by_hand
+
+from calm_jax import InputError, PagedCache, paged_attention
+from calm_jax.kernels.energy_loss import available_implementations
+from calm_jax.kernels.paged_attention import gpu
+
+
+@pytest.fixture(params=["reference", "xla", "tpu", "gpu"])
+def attention(request):
+    name = request.param
+    with contextlib.ExitStack() as stack:
+        if name not in available_implementations():
+            params = InterpretGPUParams if name == "gpu" else pltpu.InterpretParams
+            stack.enter_context(pltpu.force_tpu_interpret_mode(params(detect_races=True)))
+            stack.enter_context(mock.patch.object(gpu, "_SHORTEST_RUN", 3))  # several runs
+            if name == "gpu" and jax.__version_info__ < (0, 11):
+                # This interpreter knows no register layouts, which change no value.
+                stack.enter_context(mock.patch.object(gpu, "_load", lambda ref, *_: ref[...]))
+                stack.enter_context(mock.patch.object(gpu.plgpu, "layout_cast", lambda x, _: x))
+        stack.enter_context(jax.default_matmul_precision("highest"))
+        yield jax.jit(functools.partial(paged_attention, implementation=name))
+
+
+@functools.cache
+def problem(kv, lengths, kv_heads, group, size, dtype):
+    """Queries, a cache with its pages shuffled, and the attention that they should give."""
+    rng = np.random.default_rng(0)
+    k, v = rng.normal(size=(2, len(lengths), max(lengths), kv_heads, size)).astype(dtype)
+    q = rng.normal(size=(len(lengths), kv_heads * group, size)).astype(dtype)
+
+    @jax.jit
+    def build(k, v):
+        cache = PagedCache.from_dense(k, v, np.array(lengths), kv=kv)
+        order = rng.permutation(cache.table.size)
+        moved = (pages.put(order, pages.take(np.arange(len(order)))) for pages in cache[:2])
+        return PagedCache(*moved, order.reshape(cache.table.shape), cache.lengths)
+
+    expected = [attention_by_hand(q[i], k[i, :n], v[i, :n], kv) for i, n in enumerate(lengths)]
+    return q, build(k, v), np.array(expected)
+
+
+@pytest.mark.parametrize(
+    ("kv", "lengths", "kv_heads", "group", "size", "dtype"),
+    [
+        ("exact", (0, 33, 150), 2, 1, 32, "float32"),
+        ("k4v2", (31, 64, 170), 2, 3, 64, "float32"),
+        ("k3v8-r64", (1, 127), 2, 2, 48, "float32"),
+        ("k2v3-tokenwise", (32, 70), 1, 1, 160, "float32"),
+        ("k8v4", (100,), 1, 4, 96, "bfloat16"),
+    ],
+)
+def test_against_numpy(attention, kv, lengths, kv_heads, group, size, dtype):
+    queries, cache, expected = problem(kv, lengths, kv_heads, group, size, jnp.dtype(dtype))
+    result = attention(queries, *cache)
+    assert result.dtype == dtype
+    for actual, wanted in zip(result, expected, strict=True):
+        assert relative_error(actual, wanted) < (1e-5 if dtype == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("kv", ["exact", "k4v2", "k3v8-tokenwise"])
+def test_gpu_kernel_lowers_for_cuda(kv):
+    x = jnp.zeros((2, 256, 2, 64), "bfloat16")
+
+    def run(x):
+        return paged_attention(x[:, 0], *PagedCache.from_dense(x, x, kv=kv), implementation="gpu")
+
+    assert "mosaic_gpu" in jax.jit(run).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_bad_arguments_are_named():
+    cache = jax.eval_shape(PagedCache.from_dense, *[jnp.zeros((1, 5, 2, 6))] * 2)
+    for heads, implementation, message in [
+        (3, None, "3 query heads .* 2 KV heads"),
+        (2, "cuda", "no implementation 'cuda'"),
+        (2, "gpu", "8 divides, not 6"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            paged_attention(jnp.zeros((1, heads, 6)), *cache, implementation=implementation)
