@@ -36,7 +36,8 @@ class Reciter:
         return (ExactCache.empty((batch, blocks, 1, 1), jnp.float32),)
 
     def extend(self, caches, tokens):
-        return tokens[:, 3::4, None], caches
+        entries = jnp.zeros((len(tokens), tokens.shape[1] // 4, 1, 1))
+        return tokens[:, 3::4, None], (caches[0].append(entries, entries),)
 
     def draw(self, hidden, key, n):
         at = (jnp.array(self.script) == hidden).argmax() + 1 + jnp.arange(4)
@@ -46,7 +47,7 @@ class Reciter:
 
 def test_cached_loop_equals_recomputing_everything(tokenizer):
     model, prompt = random_calm(vocab_size=96), [5, 6, 7, 8, 9, 10, 11, 12]
-    tokens, [key] = list(prompt), _keys(3, [prompt])
+    tokens, key = list(prompt), jax.random.wrap_key_data(_keys(3, [prompt])[0])
     forward, draw = jax.jit(model.__call__), jax.jit(lambda *both: model.draw(*both, 1))
     for step in range(5):
         hidden = forward(np.array([tokens + [0] * (24 - len(tokens))]))[0, 1 + step]
@@ -54,7 +55,7 @@ def test_cached_loop_equals_recomputing_everything(tokenizer):
     result = generate(model, tokenizer, words(*prompt), max_new_tokens=20, seed=3)
     assert result.outputs[0].tokens == tokens[8:]
     assert len(set(tokens[8:])) > 3
-    assert result.cache_bytes == 2 * (2 * 6 * 2 * 6 * 4 + 4)  # layers × (K and V + a length)
+    assert result.cache_bytes == 2 * 2 * 32 * 2 * 6 * 4 + 8  # a page of K and V a layer; the table
 
 
 @pytest.mark.parametrize("packing", ["documents", "paper"])
@@ -150,9 +151,8 @@ def test_streaming_prints_whole_characters_in_order():
     @jax.tree_util.register_static
     class ByPosition(Reciter):
         def extend(self, caches, tokens):
-            [cache] = caches
-            blocks = tokens.shape[1] // 4
-            return cache.positions(blocks)[..., None], (cache.truncate(cache.lengths + blocks),)
+            positions = caches[0].positions(tokens.shape[1] // 4)
+            return positions[..., None], super().extend(caches, tokens)[1]
 
         def draw(self, hidden, key, n):
             return jnp.array(script)[2 + 4 * hidden + jnp.arange(4)][None]
@@ -172,4 +172,4 @@ def test_a_prompt_beyond_the_context_is_refused(tokenizer):
     model = Reciter(tuple(range(20)))
     result = generate(model, tokenizer, words(*[1] * 204, 7), max_new_tokens=5, truncate=True)
     assert result.outputs[0].tokens == [8, 9, 10, 11, 12]
-    assert result.cache_bytes == 2 * 4 * (48 + 1) + 4
+    assert result.cache_bytes == 2 * (2 * 32 * 4 + 4) + 4  # 49 blocks take two pages

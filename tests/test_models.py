@@ -92,8 +92,7 @@ def test_truncated_cache_forgets(model):
 
 def test_branches_equal_separate_sequences(model):
     steps = np.random.default_rng(1).integers(99, size=(2, 3, 6, 4))
-    _, trunks = extend(model, model.empty_caches(3, 6), TOKENS)
-    branches = tuple(map(Branches, trunks))
+    _, branches = extend(model, (Branches(),) * 2, TOKENS)
     for step in steps:
         hidden, branches = extend(model, branches, step.reshape(3, -1))
     for i in 0, 2, 5:

@@ -36,22 +36,22 @@ class PageAllocator:
 
         The caller makes the returned copy before writing.
         """
-        table, first = self.tables.get(owner, []), start // PAGE
+        table, copy = self.tables.get(owner, []), None
+        first = start // PAGE
         shared = start < stop and first < len(table) and self._references[table[first]] > 1
-        missing = max(pages_for(stop) - len(table), 0)
-        if shared + missing > len(self._free):
+        if shared + max(pages_for(stop) - len(table), 0) > len(self._free):
             raise OutOfPages
-        self.tables[owner] = table = table + [self._take() for _ in range(missing)]
-        if not shared:
-            return None
-        copy = Copy(table[first], self._take())
-        self._references[copy.source] -= 1
-        table[first] = copy.target
+        self.tables[owner] = table
+        if shared:
+            copy = Copy(table[first], self._take())
+            self._references[copy.source] -= 1
+            table[first] = copy.target
+        table.extend(self._take() for _ in range(pages_for(stop) - len(table)))
         return copy
 
-    def fork(self, parent: Hashable, child: Hashable, length: int) -> None:
-        """`child` shares the first `length` positions of `parent`, which are all that it has."""
-        self.tables[child] = self.tables[parent][: pages_for(length)]
+    def fork(self, parent: Hashable, child: Hashable) -> None:
+        """`child` shares the pages of `parent`, which must have written in each of them."""
+        self.tables[child] = list(self.tables[parent])
         for page in self.tables[child]:
             self._references[page] += 1
 

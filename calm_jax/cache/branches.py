@@ -1,46 +1,70 @@
-"""A continuation of every prefix of a sequence at once, all sharing the sequence's cache."""
+"""Every prefix of a sequence at once, each read as generation would read its cache."""
 
-from typing import NamedTuple, Self
+import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from calm_jax.cache.exact import ExactCache
+from calm_jax.cache.formats import LayerFormat
+from calm_jax.kernels.attention import causal_attention
+from calm_jax.kernels.paged_attention.pages import paged_length, round_trip
 
 
-class Branches(NamedTuple):
-    """A `Cache` whose entry i continues entries 0 … i of a full `trunk`.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Branches:
+    """A `Cache` whose first `append` is a whole sequence, the trunk.
 
-    Each `append` adds one step to every branch. A branch sees its prefix and its own steps.
+    Each later one adds a step to every branch: branch i continues entries 0 … i of the trunk, and
+    sees those and its own steps. Branches must stay shorter than an exact window.
     """
 
-    trunk: ExactCache
+    format: LayerFormat = dataclasses.field(default=LayerFormat(), metadata={"static": True})
     keys: tuple[Float[Array, "batch n kv_heads d"], ...] = ()
     values: tuple[Float[Array, "batch n kv_heads d"], ...] = ()
 
     def positions(self, count: int) -> Int[Array, "1 n"]:
-        return jnp.arange(count)[None] + 1 + len(self.keys)
+        return jnp.arange(count)[None] + len(self.keys)
 
     def append(self, keys: Array, values: Array) -> Self:
-        return self._replace(keys=(*self.keys, keys), values=(*self.values, values))
+        return dataclasses.replace(self, keys=(*self.keys, keys), values=(*self.values, values))
 
     def attend(self, queries: Array) -> Array:
-        batch, n, kv_heads, size = self.trunk.keys.shape
-        grouped = queries.reshape(batch, n, kv_heads, -1, size)
+        format, (batch, n, kv_heads, size) = self.format, self.keys[0].shape
+        keys, values = self.keys, self.values
+        if not format.window:
+            keys = tuple(round_trip(x, format.keys) for x in keys)
+            values = tuple(round_trip(x, format.values) for x in values)
+            if len(keys) == 1:
+                return causal_attention(queries, keys[0], values[0])
 
-        def scores(subscripts: str, keys: Array) -> Array:
-            return jnp.einsum(subscripts, grouped, keys, preferred_element_type=jnp.float32)
+        # Each part is some keys, their values, their subscripts, and which of them a query sees.
+        exact, parts = jnp.tri(n, dtype=bool), []
+        if format.window:
+            paged = jnp.arange(n) < paged_length(self.positions(n).T, format.window)
+            stored = round_trip(keys[0], format.keys), round_trip(values[0], format.values)
+            parts.append((*stored, "bthd", paged))
+            exact &= ~paged
+        parts.append((keys[0], values[0], "bthd", exact))
+        if steps := len(keys) - 1:
+            own = jnp.stack(keys[1:]), jnp.stack(values[1:])
+            parts.append((*own, "tbnhd", jnp.ones((n, steps), bool)))
 
-        in_prefix = jnp.tri(n, dtype=bool)[:, None, None]
-        shared = jnp.where(in_prefix, scores("bnhgd,bthd->bnhgt", self.trunk.keys), -jnp.inf)
-        own = scores("bnhgd,tbnhd->bnhgt", jnp.stack(self.keys))
-        weights = jax.nn.softmax(jnp.concatenate([shared, own], -1) * size**-0.5).astype(
-            queries.dtype
+        grouped, wide = queries.reshape(batch, n, kv_heads, -1, size), jnp.float32
+        scores = [
+            jnp.einsum(f"bnhgd,{axes}->bnhgt", grouped, k, preferred_element_type=wide)
+            for k, _, axes, _ in parts
+        ]
+        visible = jnp.concatenate([part[3] for part in parts], -1)[:, None, None]
+        weights = jax.nn.softmax(jnp.concatenate(scores, -1) * size**-0.5, where=visible)
+        shares = jnp.split(weights.astype(queries.dtype), [n, 2 * n][: len(parts) - 1], -1)
+        first, *rest = (
+            jnp.einsum(f"bnhgt,{axes}->bnhgd", share, v)
+            for share, (_, v, axes, _) in zip(shares, parts, strict=True)
         )
-        mixed = jnp.einsum("bnhgt,bthd->bnhgd", weights[..., :n], self.trunk.values)
-        mixed += jnp.einsum("bnhgt,tbnhd->bnhgd", weights[..., n:], jnp.stack(self.values))
-        return mixed.reshape(queries.shape)
+        return sum(rest, first).reshape(queries.shape)
 
     @property
     def nbytes(self) -> int:

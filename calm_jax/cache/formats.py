@@ -106,3 +106,6 @@ class CacheFormat:
         kivi = self.layout == "kivi"
         formats = [LayerFormat(Codec(k, kivi), Codec(v), kivi * self.window) for k, v in self.bits]
         return tuple(formats * (count // len(formats)))
+
+
+EXACT = CacheFormat()

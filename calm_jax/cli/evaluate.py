@@ -48,6 +48,7 @@ def command(
         list[str] | None, Option(metavar="N,N", help="CALM's draws for a block. By default 200.")
     ] = None,
     plot: Annotated[str | None, Option(metavar="PNG", help="Draw the curve in this file.")] = None,
+    kv: options.Kv = "exact",
     sampling_steps: options.SamplingSteps = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Windows at a time.")] = 8,
     text_field: options.TextField = None,
@@ -64,6 +65,7 @@ def command(
     """Score a model: Brier-1 to -4 and BrierLM, perplexity, or an autoencoder's reconstruction."""
     import jax
 
+    from calm_jax.cache import CacheFormat
     from calm_jax.core.mesh import make_mesh
     from calm_jax.data.evaluation import evaluation_text
     from calm_jax.decode.sampler import Sampler
@@ -85,6 +87,7 @@ def command(
     samplers = [
         Sampler(temperature=t, candidates=n) for t, n in itertools.product(temperatures, budgets)
     ]
+    format = CacheFormat.parse(kv)
     with jax.set_mesh(make_mesh(mesh)):
         loaded = load(model, dtype=dtype and dtype.value, sampling_steps=sampling_steps)
         metric = _metric(metric, loaded.model.config.kind)
@@ -92,6 +95,8 @@ def command(
             raise InputError(
                 "--temperature, --candidates, --plot and --every-offset go with --metric brier."
             )
+        if format.bits and metric == Metric.reconstruction:
+            raise InputError("An autoencoder has no cache. Leave out --kv.")
         protocol = Protocol(
             window=window or loaded.window or _default_window(loaded.model),
             samples=samples,
@@ -99,6 +104,7 @@ def command(
             batch_size=batch_size,
             seed=seed,
             every_offset=every_offset,
+            kv=format,
         )
         reader = Reader(text_field, encoding, skip_broken, prompt_field, completion_field, chat)
         extent = protocol.extent(by_document=metric == Metric.perplexity)
@@ -118,7 +124,8 @@ def command(
             points = evaluate_curve(loaded.model, *inputs, samplers)
             result = {**points[0], "curve": points} if len(points) > 1 else points[0]
             text = output.describe_brier(result)
-    output.report({**result, "split": source.split}, text, as_json)
+    text += f"\nEach position reads its past from a {kv} cache." if format.bits else ""
+    output.report({**result, "split": source.split, "kv": kv}, text, as_json)
     if plot:
         plot_curve(points, as_path(plot))
 

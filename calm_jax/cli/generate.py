@@ -54,6 +54,8 @@ def command(
     ] = False,
     sampling_steps: options.SamplingSteps = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Prompts at a time.")] = 16,
+    kv: options.Kv = "exact",
+    kv_budget: options.KvBudget = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
@@ -63,12 +65,15 @@ def command(
     heat = options.temperature(temperature)
     import jax
 
+    from calm_jax.cache import CacheFormat
+    from calm_jax.cache.size import parse_bytes, show_bytes
     from calm_jax.core.mesh import make_mesh
     from calm_jax.decode import generate
     from calm_jax.decode.sampler import Sampler
     from calm_jax.io.load import load
     from calm_jax.progress import stderr, warn
 
+    format, budget = CacheFormat.parse(kv), None if kv_budget is None else parse_bytes(kv_budget)
     terminal = (
         None if as_json else _Terminal([f"{text}\n\n" for text in prompt] if chat else prompt)
     )
@@ -89,6 +94,8 @@ def command(
             truncate=truncate,
             seed=seed,
             batch_size=batch_size,
+            kv=format,
+            kv_budget=budget,
             on_text=terminal,
         )
     if terminal:
@@ -97,6 +104,8 @@ def command(
     report({**dataclasses.asdict(result), "draws": draws, "fallbacks": fallbacks}, "", as_json)
     blocks = sum(-(-len(output.tokens) // loaded.model.block_size) for output in result.outputs)
     cost = f", {draws:,} draws for {blocks:,} blocks" if draws > blocks else ""
+    cost += f", {show_bytes(result.cache_bytes)} of cache"
+    cost += f", {result.restarts:,} restarts for lack of pages" if result.restarts else ""
     stderr.print(f"{result.tokens_per_second:,.0f} tokens/s{cost}", style="dim")
     if fallbacks:
         budget = Sampler(candidates=candidates, exact=exact).budget

@@ -34,6 +34,18 @@ Mesh = Annotated[
     str | None,
     Option(metavar="AXIS=SIZE", help="Such as fsdp=4,tensor=2. `data` takes the other devices."),
 ]
+Kv = Annotated[
+    str,
+    Option(
+        "--kv",
+        metavar="KV",
+        help="The cache: exact, k4v2, k4v2-r128, k4v2-tokenwise, or a file from `calm allocate`.",
+    ),
+]
+KvBudget = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The cache's memory, such as 2GiB. By default all that is needed."),
+]
 TextField = Annotated[
     str | None, Option(help="The field or column with the text. By default text or content.")
 ]

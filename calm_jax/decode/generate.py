@@ -3,24 +3,22 @@
 import collections
 import dataclasses
 import hashlib
-import time
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 
+from calm_jax.cache import CacheFormat
+from calm_jax.cache.size import parse_bytes
 from calm_jax.decode import loop
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.temperature import Sample
+from calm_jax.decode.scheduler import Attempt, Request, Scheduler
 from calm_jax.decode.transcript import Output, Transcript
 from calm_jax.errors import InputError
 from calm_jax.models import Autoencoder, LanguageModel
+from calm_jax.paths import PathLike
 from calm_jax.text.tokenizer import Tokenizer
 
 _BLOCKS_PER_UPDATE = 4  # while streaming, or looking for stop strings
-
-_prefill = jax.jit(loop.prefill, static_argnames=("new_blocks", "rules"))
-_decode = jax.jit(loop.decode, static_argnames="rules", donate_argnames="state")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +26,7 @@ class Generation:
     outputs: list[Output]
     tokens_per_second: float  # new tokens over prefill and decode time, without compiling
     cache_bytes: int
+    restarts: int = 0  # how often a sequence gave up its pages and was computed again
 
 
 def generate(
@@ -46,6 +45,8 @@ def generate(
     truncate: bool = False,
     seed: int = 0,
     batch_size: int = 16,
+    kv: CacheFormat | PathLike = "exact",
+    kv_budget: int | str | None = None,
     on_text: Callable[[int, str], None] | None = None,
 ) -> Generation:
     """Continues each prompt until EOS, a `stop` string or `max_new_tokens`.
@@ -62,6 +63,9 @@ def generate(
         top_p: And then among the fewest that hold this share of the probability.
         chat: Whether each prompt is a user's message, for the tokenizer's chat template.
         truncate: Whether a prompt that is too long loses its start instead of being refused.
+        batch_size: How many sequences decode together. One that ends makes way for the next.
+        kv: The cache's format, such as "k4v2", or a file from `calm allocate`.
+        kv_budget: The cache's bytes, such as "2GiB". By default it is sized to the request.
         on_text: Called with a prompt's index and its next piece of text, in whole characters, as
             soon as it is drawn. The pieces of one prompt all come before those of the next.
     """
@@ -78,37 +82,33 @@ def generate(
         raise InputError("A stop string cannot be empty.")
     encoded = [(tokenizer.encode_chat if chat else tokenizer.encode)(p) for p in prompts]
     rows = [_fit(model, tokenizer, ids, max_new_tokens, truncate) for ids in encoded]
-    keys, rules = _keys(seed, encoded), loop.Rules(sampler, tokenizer.stops)
+    requests = list(map(Request, rows, _keys(seed, encoded)))
+    scheduler = Scheduler(
+        model,
+        requests,
+        loop.Rules(sampler, tokenizer.stops),
+        new_blocks=-(-max_new_tokens // model.block_size),
+        slots=batch_size,
+        kv=CacheFormat.parse(kv),
+        budget=None if kv_budget is None else parse_bytes(kv_budget),
+    )
     transcript = Transcript(tokenizer, encoded, max_new_tokens, stop, on_text)
-    new_blocks = -(-max_new_tokens // model.block_size)
-    stride = _BLOCKS_PER_UPDATE if on_text or stop else new_blocks
-    seconds, cache_bytes = 0.0, 0
-    for first in range(0, len(rows), batch_size):
-        indices = range(first, min(first + batch_size, len(rows)))
-        batch = _batch([rows[i] for i in indices], keys[first : indices.stop], model.block_size)
-        prefill = _prefill.lower(model, batch, new_blocks=new_blocks, rules=rules).compile()
-        start = time.perf_counter()
-        state = jax.block_until_ready(prefill(model, batch))
-        seconds += time.perf_counter() - start
-        stopped = np.zeros(len(indices), bool)
-        state = _decode(model, state, 0, stopped, rules=rules)  # only compiles, off the clock
-        cache_bytes = max(cache_bytes, sum(cache.nbytes for cache in state.caches))
-        drawn = 1
-        while not stopped.all():
-            start = time.perf_counter()
-            state = _decode(model, state, min(drawn + stride, new_blocks), stopped, rules=rules)
-            drawn, samples = int(state.drawn), [np.array(part) for part in state.samples]
-            seconds += time.perf_counter() - start
-            for row, index in enumerate(indices):
-                transcript.update(index, Sample._make(part[row, :drawn] for part in samples))
-            stopped = np.array([index in transcript.outputs for index in indices])
+    watching = bool(on_text or stop)
+
+    def update(attempt: Attempt, has_ended: bool) -> bool:
+        if watching or has_ended:
+            transcript.update(attempt.index, attempt.draws)
+        return attempt.index in transcript.outputs
+
+    scheduler.run(update, _BLOCKS_PER_UPDATE if watching else loop.MAX_STEPS)
     outputs = [transcript.outputs[index] for index in range(len(rows))]
-    return Generation(outputs, sum(len(o.tokens) for o in outputs) / seconds, cache_bytes)
+    speed = sum(len(output.tokens) for output in outputs) / scheduler.seconds
+    return Generation(outputs, speed, scheduler.cache_bytes, scheduler.restarts)
 
 
 def _fit(
     model: LanguageModel, tokenizer: Tokenizer, ids: list[int], new_tokens: int, truncate: bool
-) -> list[int]:
+) -> tuple[int, ...]:
     """The prompt as whole blocks, filled up on the left, with room for the new tokens."""
     size, ids = model.block_size, ids or [tokenizer.eos]
     room = (model.context - new_tokens) // size * size
@@ -121,20 +121,13 @@ def _fit(
                 + (", or drop the prompt's start with --truncate." if can_fit else ".")
             )
         ids = tokenizer.prefix + ids[len(tokenizer.prefix) - room :]
-    return [tokenizer.filler(model.packing)] * (-len(ids) % size) + ids
+    return (tokenizer.filler(model.packing),) * (-len(ids) % size) + tuple(ids)
 
 
-def _batch(rows: list[list[int]], keys: jax.Array, block_size: int) -> loop.Prompts:
-    lengths = np.array([len(row) for row in rows], np.int32)
-    tokens = np.array([row + [0] * (lengths.max() - len(row)) for row in rows], np.int32)
-    return loop.Prompts(tokens, lengths // block_size, keys)  # type: ignore[arg-type]
-
-
-def _keys(seed: int, prompts: list[list[int]]) -> jax.Array:
+def _keys(seed: int, prompts: list[list[int]]) -> np.ndarray:
     repeats: collections.Counter[str] = collections.Counter()
     digests = []
     for prompt in map(str, prompts):
         digests.append(hashlib.sha256(f"{seed} {repeats[prompt]} {prompt}".encode()).digest()[:8])
         repeats[prompt] += 1
-    words = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-    return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)

@@ -1,23 +1,23 @@
-"""The generation loop, as pure functions of a model, token arrays and keys."""
+"""The generation loop, as pure functions of a model, a pool of pages, token arrays and keys."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from calm_jax.cache import ExactCache
+from calm_jax.cache import Branches, PagedCache
+from calm_jax.cache.formats import LayerFormat
+from calm_jax.cache.paged import NO_PAGE, Pool, Unsealed, paginate, seal, sharded
+from calm_jax.cache.size import CacheShape, Room
 from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.temperature import Sample
+from calm_jax.kernels.paged_attention.pages import PAGE, Pages
 from calm_jax.models import LanguageModel
 
-
-class Prompts(NamedTuple):
-    tokens: Int[Array, "batch n*k"]  # whole blocks, then anything
-    blocks: Int[Array, "batch"]  # how many there are, at least 1
-    keys: PRNGKeyArray  # one for each sequence, so that none depends on its neighbours
+MAX_STEPS = PAGE  # of one call of `decode`, which seals a page only at its start
 
 
 class Rules(NamedTuple):
@@ -28,53 +28,133 @@ class Rules(NamedTuple):
 
 
 class State(NamedTuple):
-    caches: tuple[ExactCache, ...]  # everything but the newest block
-    samples: Sample  # each with the leading axes [batch, capacity]
-    drawn: Int[Array, ""]  # how many of them are filled
-    ended: Bool[Array, "batch"]
-    keys: PRNGKeyArray
+    """What stays on the device."""
+
+    pools: tuple[Pool, ...]
+    hidden: Float[Array, "slots width"]  # predicts each slot's next block
 
 
-def _draw(
-    model: LanguageModel, state: State, hidden: Float[Array, "batch width"], rules: Rules
+class Start(NamedTuple):
+    """What an attempt takes over from its prompt, besides pages."""
+
+    recent: Any  # each pool's rings
+    hidden: Float[Array, "1 width"]
+
+
+class Slots(NamedTuple):
+    """What the host decides for one call of `decode`. A slot with nothing `left` is idle."""
+
+    table: Int[Array, "slots width"]
+    lengths: Int[Array, "slots"]
+    drawn: Int[Array, "slots"]  # blocks so far
+    left: Int[Array, "slots"]
+    keys: UInt32[Array, "slots 2"]  # one for each sequence, so that none depends on its neighbours
+
+
+def _placed(state: State) -> State:
+    return State(tuple(map(sharded, state.pools)), split_batch(state.hidden))
+
+
+def empty_state(model: LanguageModel, *, shape: CacheShape, room: Room) -> State:
+    tokens = jnp.zeros((1, model.block_size), jnp.int32)
+    like, _ = jax.eval_shape(model.extend, (Branches(),) * len(shape.layers), tokens)
+    return _placed(State(shape.empty(room), jnp.zeros((room.slots, like.shape[-1]), like.dtype)))
+
+
+def prefill(
+    model: LanguageModel,
+    state: State,
+    tokens: Int[Array, "n*k"],
+    length: Int[Array, ""],
+    ids: Int[Array, "pages"],
+) -> tuple[State, Start]:
+    """Reads a prompt of `length` blocks into the pages `ids`."""
+    # With an exact window, the prompt's own attention is exact too.
+    formats = (LayerFormat() if k.window else LayerFormat(k.codec, v.codec) for k, v in state.pools)
+    hidden, read = model.extend(tuple(map(Branches, formats)), tokens[None])
+    pools, recent = [], []
+    for pool, branches in zip(state.pools, read, strict=True):
+        k, v = (
+            paginate(x, length[None], pages.codec, pages.window)
+            for pages, [x] in zip(pool, (branches.keys, branches.values), strict=True)
+        )
+        pools.append((pool[0].put(ids[None], k), pool[1].put(ids[None], v)))
+        recent.append((k.recent, v.recent))
+    start = jax.tree.map(constrain, Start(recent, hidden[:, length - 1]))
+    return _placed(state._replace(pools=tuple(pools))), start
+
+
+def begin(
+    state: State, start: Start, chosen: Bool[Array, "slots"], copies: Int[Array, "slots 2"]
 ) -> State:
-    def one(hidden: Array, key: Array) -> Sample:
-        return rules.sampler(model, hidden, jax.random.fold_in(key, state.drawn))
+    """Puts the `chosen` slots at the end of a prompt, and copies pages from and to `copies`."""
 
-    new = jax.vmap(one)(hidden, state.keys)
-    return state._replace(
-        samples=jax.tree.map(lambda all_, x: all_.at[:, state.drawn].set(x), state.samples, new),
-        drawn=state.drawn + 1,
-        ended=state.ended | jnp.isin(new.value, jnp.array(rules.stops)).any(-1),
-    )
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(chosen.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+    def fork(pages: Pages, ring: Array) -> Pages:
+        if pages.recent is None:
+            return pages.put(copies[:, 1], pages.take(copies[:, 0]))
+        # With a window, the unfinished page is in the ring.
+        return dataclasses.replace(pages, recent=choose(ring, pages.recent))
+
+    pools = zip(state.pools, start.recent, strict=True)
+    forked = tuple((fork(k, rings[0]), fork(v, rings[1])) for (k, v), rings in pools)
+    return _placed(State(forked, choose(start.hidden, state.hidden)))
 
 
-def prefill(model: LanguageModel, prompts: Prompts, *, new_blocks: int, rules: Rules) -> State:
-    """Reads the prompts and draws the first of `new_blocks` blocks."""
-    batch, length = prompts.tokens.shape
-    empty = model.empty_caches(batch, length // model.block_size + new_blocks - 1)
-    hidden, caches = model.extend(empty, split_batch(prompts.tokens))
-    zeros = jnp.zeros((batch, new_blocks), jnp.int32)
-    state = State(
-        caches=tuple(cache.truncate(prompts.blocks) for cache in caches),
-        samples=Sample(jnp.stack([zeros] * model.block_size, -1), zeros, zeros.astype(bool)),
-        drawn=jnp.int32(0),
-        ended=jnp.zeros(batch, bool),
-        keys=prompts.keys,
-    )
-    return _draw(model, state, hidden[jnp.arange(batch), prompts.blocks - 1], rules)
+def _sealed(pool: Pool, slots: Slots) -> Pool:
+    # The prompt's full pages are shared, and already final.
+    of_prompt = jnp.arange(slots.table.shape[1]) < (slots.lengths - slots.drawn)[:, None] // PAGE
+    return seal(PagedCache(*pool, jnp.where(of_prompt, NO_PAGE, slots.table), slots.lengths))[:2]
 
 
 def decode(
-    model: LanguageModel, state: State, until: Array | int, stopped: Array, *, rules: Rules
-) -> State:
-    """Draws until there are `until` blocks, or every sequence has ended or is `stopped`."""
+    model: LanguageModel,
+    state: State,
+    slots: Slots,
+    steps: Array | int,
+    others_wait: Array | bool,
+    *,
+    rules: Rules,
+) -> tuple[State, Any, Int[Array, "slots"]]:
+    """Draws up to `steps` blocks in each slot, and stops at the first end if `others_wait`.
 
-    def step(state: State) -> State:
-        hidden, caches = model.extend(state.caches, state.samples.value[:, state.drawn - 1])
-        return _draw(model, state._replace(caches=caches), hidden[:, 0], rules)
+    The results are the new state, the draws with the leading axes [slots, `MAX_STEPS`], and how
+    many of them each slot has.
+    """
+    keys, busy = jax.random.wrap_key_data(slots.keys, impl="threefry2x32"), slots.left > 0
 
-    state = lax.while_loop(
-        lambda state: (state.drawn < until) & ~(state.ended | stopped).all(), step, state
+    def draw(hidden: Array, step: Array | int) -> Any:
+        step_keys = jax.vmap(jax.random.fold_in)(keys, slots.drawn + step)
+        return jax.vmap(lambda *both: rules.sampler(model, *both))(hidden, step_keys)
+
+    def turn(carry: Any) -> Any:
+        state, draws, counts, active, step = carry
+        new = draw(state.hidden, step)
+        going = active & (step + 1 < slots.left) & ~jnp.isin(new.value, jnp.array(rules.stops)).any(-1)
+        table = jnp.where(going[:, None], slots.table, NO_PAGE)
+        lengths = jnp.where(going, slots.lengths + step, 0)
+
+        def extend(_: Array, state: State) -> State:
+            caches = tuple(Unsealed(*pool, table, lengths) for pool in state.pools)
+            hidden, caches = model.extend(caches, new.value)
+            return _placed(State(tuple(cache[:2] for cache in caches), hidden[:, 0]))
+
+        # A loop of one turn or none, since a conditional would copy the pool.
+        state = lax.fori_loop(0, going.any().astype(jnp.int32), extend, state)
+        draws = jax.tree.map(lambda all_, x: all_.at[:, step].set(x), draws, new)
+        return state, draws, counts + active, going, step + 1
+
+    def goes_on(carry: Any) -> Array:
+        *_, active, step = carry
+        return (step < steps) & active.any() & ~(others_wait & (active != busy).any())
+
+    draws = jax.tree.map(
+        lambda x: jnp.zeros((len(busy), MAX_STEPS, *x.shape[1:]), x.dtype),
+        jax.eval_shape(draw, state.hidden, 0),
     )
-    return state._replace(samples=jax.tree.map(constrain, state.samples))
+    state = state._replace(pools=tuple(_sealed(pool, slots) for pool in state.pools))
+    first = state, draws, jnp.zeros_like(slots.left), busy, 0
+    state, draws, counts, *_ = lax.while_loop(goes_on, turn, first)
+    return _placed(state), jax.tree.map(constrain, draws), constrain(counts)

@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from calm_jax.cache import Branches
+from calm_jax.cache import EXACT, CacheFormat
 from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS, brier_lm, match_rates
 from calm_jax.eval.windows import Protocol, cut, mean_and_stderr, pair_windows, score_windows
-from calm_jax.models.base import LanguageModel, require_window
+from calm_jax.models.base import LanguageModel, branches, require_window
 from calm_jax.text.packing import pack
 from calm_jax.text.pairs import IGNORED, unmarked
 from calm_jax.text.tokenizer import Tokenizer
@@ -29,6 +29,7 @@ def continuations(
     keys: PRNGKeyArray,
     samples: int,
     sampler: Sampler,
+    kv: CacheFormat = EXACT,
 ) -> tuple[Int[Array, "samples batch n 4"], Array]:
     """Independent draws of the four tokens after each block of `tokens`, given a key per row.
 
@@ -37,7 +38,7 @@ def continuations(
     """
     batch, length = tokens.shape
     count = length // model.block_size
-    hidden, trunks = model.extend(model.empty_caches(batch, count), tokens)
+    hidden, trunks = model.extend(branches(model, kv), tokens)
     groups = -(-count * sampler.draws_at_once(model) // _DRAWS_AT_ONCE)
     group = -(-count // groups)
     positions = np.arange(-(-count // group) * group).reshape(-1, group) % count
@@ -49,11 +50,11 @@ def continuations(
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], drawn)
 
     def one_sample(number: Array) -> tuple[Array, Array]:
-        states, branches = hidden, tuple(map(Branches, trunks))
+        states, caches = hidden, trunks
         drawn: list[Any] = []
         for depth in range(-(-ORDERS // model.block_size)):
             if drawn:
-                states, branches = model.extend(branches, drawn[-1].value.reshape(batch, length))
+                states, caches = model.extend(caches, drawn[-1].value.reshape(batch, length))
             drawn.append(jax.vmap(draw_row, (0, 0, None))(states, keys, number * ORDERS + depth))
         blocks = jnp.concatenate([sample.value for sample in drawn], -1)
         return blocks[..., :ORDERS], jnp.stack([sample.fell_back for sample in drawn]).mean(0)
@@ -61,7 +62,7 @@ def continuations(
     return lax.map(one_sample, jnp.arange(samples))
 
 
-@functools.partial(jax.jit, static_argnames=("samples", "sampler", "pad"))
+@functools.partial(jax.jit, static_argnames=("samples", "sampler", "pad", "kv"))
 def _score(
     model: LanguageModel,
     key: Array,
@@ -71,13 +72,14 @@ def _score(
     samples: int,
     sampler: Sampler,
     pad: int,
+    kv: CacheFormat,
 ) -> tuple[Array, Array]:
     """Each window's sums of accuracy, collisions and fallbacks, and its counts, by n-gram order."""
     windows = split_batch(windows)
     prefixes, size = windows[:, :-ORDERS], model.block_size
     targets = windows[:, np.arange(size, prefixes.shape[1] + 1, size)[:, None] + np.arange(ORDERS)]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-    drawn, fell_back = continuations(model, unmarked(prefixes), keys, samples, sampler)
+    drawn, fell_back = continuations(model, unmarked(prefixes), keys, samples, sampler, kv)
     fallbacks = jnp.broadcast_to(fell_back.mean(0)[..., None], targets.shape)
     rates = jnp.stack([*match_rates(drawn, targets), fallbacks], 1)
     counted = jnp.cumprod((targets >= 0) & (targets != pad), -1)
@@ -121,7 +123,7 @@ def evaluate_language_model(
     for offset in range(size if protocol.every_offset else 1):
         key = jax.random.fold_in(jax.random.key(protocol.seed), offset)
         windows = _windows(model, tokenizer, tokens, protocol, offset)
-        score = functools.partial(_score, model, key, **options)
+        score = functools.partial(_score, model, key, kv=protocol.kv, **options)
         scored.append(score_windows(score, windows, protocol.batch_size))
         if not scored[-1][1].any():
             raise InputError(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from calm_jax.cache import EXACT, CacheFormat
 from calm_jax.core.sharding import shards
 from calm_jax.progress import progress
 from calm_jax.text.excerpt import Extent, Text
@@ -23,6 +24,7 @@ class Protocol:
     seed: int = 0
     every_offset: bool = False
     pairs: bool = False  # whether the tokens are prompts and completions
+    kv: CacheFormat = EXACT
 
     def extent(self, by_document: bool = False) -> Extent:
         """Enough for `max_windows`, even if packing drops every other token."""

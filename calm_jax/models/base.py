@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
+import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.cache import AnyCache, Branches, CacheFormat, ExactCache
+from calm_jax.cache.size import CacheShape
 from calm_jax.errors import InputError
 from calm_jax.text.packing import Packing
 
@@ -57,6 +59,16 @@ class DrawsLazily(Protocol):
 
     def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
         """`reveal(rows, position)` equals `draw(hidden, key, n)[rows, position]`."""
+
+
+def cache_shape(model: LanguageModel, kv: CacheFormat) -> CacheShape:
+    caches = jax.eval_shape(lambda: model.empty_caches(1, 1))
+    return CacheShape(kv.layers(len(caches)), caches[0].keys.shape[2:], caches[0].keys.dtype)
+
+
+def branches(model: LanguageModel, kv: CacheFormat) -> tuple[Branches, ...]:
+    """Empty caches with which `extend` gives each position the state that generation would."""
+    return tuple(map(Branches, kv.layers(len(jax.eval_shape(lambda: model.empty_caches(1, 1))))))
 
 
 def require_whole_blocks(length: int, block_size: int, what: str = "The sequence") -> None:

@@ -6,6 +6,7 @@ minimum and step: a number is `minimum + code * step`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -135,8 +136,8 @@ class Pages:
 
     def put(self, ids: Int[Array, "..."], pages: Self) -> Self:
         """With `pages` stored at `ids`. An id past the pool's end stores nothing."""
-        pool = dataclasses.replace(self, recent=None)
-        pool = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), pool, pages)
+        pools = (dataclasses.replace(x, recent=None) for x in (self, pages))
+        pool = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), *pools)
         return dataclasses.replace(pool, recent=self.recent)
 
     @property
@@ -151,3 +152,14 @@ class Pages:
 def paged_length(length: Array, window: int) -> Array:
     """How many of `length` positions are read from pages: whole ones, if there is a window."""
     return (length - window).clip(0) // PAGE * PAGE if window else length
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def round_trip(x: Float[Array, "batch n kv_heads d"], codec: Codec) -> Array:
+    """`x` as it comes back from pages."""
+    if codec.bits is None:
+        return x
+    batch, count, *heads = x.shape
+    whole = jnp.pad(x, [(0, 0), (0, -count % PAGE), (0, 0), (0, 0)], mode="edge")
+    pages = Pages.encode(whole.reshape(batch, -1, PAGE, *heads), codec)
+    return pages.decode(x.dtype).reshape(whole.shape)[:, :count]
