@@ -18,6 +18,11 @@ from calm_jax.train.metrics import read_metrics
 
 SHARED = Path(__file__).parents[2] / "shared"
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+needs_hub = pytest.mark.skipif(
+    not os.environ.get("CALM_TEST_HUB"), reason="downloads SmolLM2: make test-pretrained"
+)
+
 _SMALL = "width=32", "feed_forward=48", "latent_size=8", "window=64", "warmup=10", "lr=5e-3"
 SMALL_AUTOENCODER = ("tiny-autoencoder", *_SMALL)
 SMALL_CALM = ("tiny-calm", *_SMALL, "layers=1", "blocks=1", "targets=8")
@@ -64,7 +69,14 @@ def python(*arguments, devices=1, **options):
 
 
 def random_calm(
-    block_size=4, vocab_size=99, heads=4, kv_heads=2, packing="paper", scale=0.3, **options
+    block_size=4,
+    vocab_size=99,
+    heads=4,
+    kv_heads=2,
+    packing="paper",
+    scale=0.3,
+    positions=64,
+    **options,
 ):
     """Weights large enough that the samples depend strongly on the prefix and on the noise."""
     sizes = {"vocab_size": vocab_size, "block_size": block_size, "latent_size": 8}
@@ -74,7 +86,12 @@ def random_calm(
         **options,
         packing=packing,
         backbone=calm_jax.BackboneConfig(
-            layers=2, width=24, feed_forward=32, heads=heads, kv_heads=kv_heads, max_positions=64
+            layers=2,
+            width=24,
+            feed_forward=32,
+            heads=heads,
+            kv_heads=kv_heads,
+            max_positions=positions,
         ),
         head=calm_jax.EnergyHeadConfig(blocks=1, noise_size=6, targets=5),
     )
@@ -83,6 +100,17 @@ def random_calm(
         rngs = nnx.Rngs(0)
         return calm_jax.Calm(config, calm_jax.Autoencoder(autoencoder, rngs=rngs), rngs=rngs)
 
+    return _with_random_weights(build, scale)
+
+
+def random_transformer(layers=2, width=32, heads=4, kv_heads=2, scale=0.3, dtype="float32"):
+    sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads}
+    backbone = calm_jax.BackboneConfig(**sizes, feed_forward=32, max_positions=4096)
+    config = calm_jax.TransformerConfig(vocab_size=96, backbone=backbone)
+    return _with_random_weights(lambda: config.build(dtype=dtype, rngs=nnx.Rngs(0)), scale)
+
+
+def _with_random_weights(build, scale):
     rng = np.random.default_rng(0)
 
     def draw(path, leaf):

@@ -21,7 +21,9 @@ def as_stored(k, v, kv):
     k, v = np.float64(k), np.float64(v)
     if kv == "exact":
         return k, v
-    key_bits, value_bits, window = (int(x or 32) for x in re.match(r"k(.)v(.)(?:-r(\d+))?", kv).groups())
+    key_bits, value_bits, window = (
+        int(x or 32) for x in re.match(r"k(.)v(.)(?:-r(\d+))?", kv).groups()
+    )
     group = next(size for size in range(32, 0, -1) if k.shape[-1] % size == 0)
 
     def by_position(x, bits):

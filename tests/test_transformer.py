@@ -1,23 +1,17 @@
 import json
 import math
-import os
 import shutil
 
 import jax
 import numpy as np
 import pytest
-from helpers import hugging_face_folder, reference, relative_error, shared
+from helpers import SMOL, hugging_face_folder, needs_hub, reference, relative_error, shared
 
 import calm_jax
 from calm_jax import InputError, Tokenizer
 from calm_jax.eval.language_model import evaluate_language_model
 from calm_jax.eval.perplexity import evaluate_perplexity
 from calm_jax.eval.windows import Protocol
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-needs_hub = pytest.mark.skipif(
-    not os.environ.get("CALM_TEST_HUB"), reason="downloads SmolLM2: make test-pretrained"
-)
 
 
 @pytest.fixture(scope="module")

@@ -92,8 +92,8 @@ class CacheFormat:
 
     def save(self, path: PathLike) -> None:
         """Writes a file that `parse` and `--kv` read."""
-        make_folder((path := as_path(path)).parent)
-        Manifest(path.name, FORMAT_VERSION).write(path.parent, dataclasses.asdict(self))
+        make_folder((file := as_path(path)).parent)
+        Manifest(file.name, FORMAT_VERSION).write(file.parent, dataclasses.asdict(self))
 
     def layers(self, count: int) -> tuple[LayerFormat, ...]:
         if not self.bits:

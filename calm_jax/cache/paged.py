@@ -1,4 +1,4 @@
-"""The paged cache, as pure functions of device arrays. `allocator.py` decides who has which page."""
+"""The paged cache, as pure functions of device arrays. The allocator hands out the pages."""
 
 import dataclasses
 import functools
@@ -46,7 +46,8 @@ def sharded(pool: Pool) -> Pool:
     """Laid out over the mesh as attention reads it."""
     arrays, structure = jax.tree.flatten(pool)
     axes = [*logical_axes(pool[0]), *logical_axes(pool[1])]
-    return structure.unflatten(constrain(x, *names) for x, names in zip(arrays, axes, strict=True))
+    placed = [constrain(x, *names) for x, names in zip(arrays, axes, strict=True)]
+    return jax.tree.unflatten(structure, placed)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
@@ -72,7 +73,9 @@ def paginate(
 
 
 @functools.partial(jax.jit, inline=True)
-def _write(pages: Pages, table: Array, lengths: Array, x: Float[Array, "batch kv_heads d"]) -> Pages:
+def _write(
+    pages: Pages, table: Array, lengths: Array, x: Float[Array, "batch kv_heads d"]
+) -> Pages:
     rows = jnp.arange(len(x))
     if pages.recent is not None:
         recent = pages.recent.at[rows, :, lengths % pages.recent.shape[2]].set(x)
@@ -135,7 +138,7 @@ class PagedCache(NamedTuple):
         kv: CacheFormat | PathLike = "exact",
         capacity: int = 0,
     ) -> Self:
-        """The first `lengths` positions (by default all), with room for `capacity` if that is more."""
+        """The first `lengths` positions (by default all), with room for at least `capacity`."""
         [format], (batch, count, *_) = CacheFormat.parse(kv).layers(1), keys.shape
         lengths = jnp.full(batch, count, jnp.int32) if lengths is None else jnp.asarray(lengths)
         width = -(-max(count, capacity, 1) // PAGE)
@@ -156,7 +159,7 @@ class PagedCache(NamedTuple):
         self, keys: Float[Array, "batch 1 kv_heads d"], values: Float[Array, "batch 1 kv_heads d"]
     ) -> Self:
         """With one more position in each sequence. The table must have a page for it."""
-        return seal(write(self, keys, values))
+        return type(self)(*seal(write(self, keys, values)))
 
     def attend(self, queries: Float[Array, "batch 1 heads d"]) -> Float[Array, "batch 1 heads d"]:
         return paged_attention(queries[:, 0], *self)[:, None]
@@ -170,8 +173,9 @@ def write(cache: PagedCache, keys: Array, values: Array) -> PagedCache:
     """`append`, except that a page which fills up stays in the ring until `seal` is called."""
     if keys.shape[1] != 1:
         raise InputError(f"A paged cache grows by one position at a time, not {keys.shape[1]}.")
-    new = (_write(pages, *cache[2:], x[:, 0]) for pages, x in zip(cache, (keys, values)))  # noqa: B905
-    return cache._make((*new, cache.table, cache.lengths + 1))
+    k, v, table, lengths = cache
+    k, v = _write(k, table, lengths, keys[:, 0]), _write(v, table, lengths, values[:, 0])
+    return PagedCache(k, v, table, lengths + 1)
 
 
 def seal(cache: PagedCache) -> PagedCache:
@@ -179,11 +183,12 @@ def seal(cache: PagedCache) -> PagedCache:
 
     So once in 32 positions is often enough. Encoding a page again gives the same words.
     """
-    pool = (_seal(pages, cache.table, cache.lengths // PAGE - 1) for pages in cache[:2])
-    return cache._make((*pool, cache.table, cache.lengths))
+    k, v = (_seal(pages, cache.table, cache.lengths // PAGE - 1) for pages in cache[:2])
+    return cache._replace(keys=k, values=v)
 
 
 class Unsealed(PagedCache):
     """The cache of a loop that calls `seal` itself, which saves encoding a page at every step."""
 
-    append = write  # type: ignore[assignment]
+    def append(self, keys: Array, values: Array) -> Self:
+        return type(self)(*write(self, keys, values))

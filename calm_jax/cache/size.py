@@ -86,11 +86,13 @@ class CacheShape:
         total = 0
         for format, count in collections.Counter(self.layers).items():
             build = functools.partial(empty_pool, format, pages, slots, self.heads, self.dtype)
-            total += count * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(build)))
+            total += count * sum(
+                x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(build))
+            )
         return total
 
     def within(self, budget: int, wanted: Room) -> Room:
-        """All of `budget`, with as many slots as leave one sequence its pages and the others one."""
+        """All of `budget`, with so few slots that one sequence can end and the others start."""
 
         def least(slots: int) -> int:
             return self.nbytes(Room(slots, wanted.width + slots - 1, wanted.width))
@@ -98,8 +100,9 @@ class CacheShape:
         slots = bisect.bisect_right(range(1, wanted.slots + 1), budget, key=least)
         if not slots:
             raise InputError(
-                f"The longest sequence needs a cache of {least(1):,} bytes ({show_bytes(least(1))}), "
-                f"and --kv-budget is {budget:,}. Raise it, or lower --max-new-tokens or --kv's bits."
+                f"The longest sequence needs a cache of {least(1):,} bytes "
+                f"({show_bytes(least(1))}), and --kv-budget is {budget:,}. Raise it, or lower "
+                "--max-new-tokens or --kv's bits."
             )
         spare = budget - self.nbytes(Room(slots, 0, wanted.width))
         return Room(slots, spare // self.page_bytes, wanted.width)

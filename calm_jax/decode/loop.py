@@ -132,7 +132,9 @@ def decode(
     def turn(carry: Any) -> Any:
         state, draws, counts, active, step = carry
         new = draw(state.hidden, step)
-        going = active & (step + 1 < slots.left) & ~jnp.isin(new.value, jnp.array(rules.stops)).any(-1)
+        going = (
+            active & (step + 1 < slots.left) & ~jnp.isin(new.value, jnp.array(rules.stops)).any(-1)
+        )
         table = jnp.where(going[:, None], slots.table, NO_PAGE)
         lengths = jnp.where(going, slots.lengths + step, 0)
 

@@ -115,9 +115,9 @@ class Scheduler:
             program.output_shardings[1],
         )
         nobody = np.zeros(self.room.slots, bool), np.full((self.room.slots, 2), NO_PAGE, np.int32)
-        self._state = _begin(self._state, self._start, *nobody)
-        self._step(0)
-        self.seconds = 0.0
+        self._begin = _begin.lower(self._state, self._start, *nobody).compile()
+        arguments = self._model, self._state, self._slots(), 0, False
+        self._decode = _decode.lower(*arguments, rules=self._rules).compile()
 
     @property
     def cache_bytes(self) -> int:
@@ -170,7 +170,9 @@ class Scheduler:
             # The prompt's last attempt takes over its unfinished page, and the others copy it.
             fits = pages_for(span[1]) - length // PAGE <= self._pages.free_pages
             is_last = not self._waits(tokens, place=1) or not (fits or self._running)
-            if pages_for(span[1]) - pages_for(length) > self._pages.free_pages or not (fits or is_last):
+            if pages_for(span[1]) - pages_for(length) > self._pages.free_pages or not (
+                fits or is_last
+            ):
                 break
             slot, index = idle.pop(), self._waiting.popleft()
             self._running[slot], chosen[slot] = Attempt(index, length), True
@@ -181,7 +183,7 @@ class Scheduler:
         for slot in np.flatnonzero(chosen).tolist():
             self._running[slot].seconds += seconds / chosen.sum()
         if chosen.any():
-            self._state = _begin(self._state, self._start, chosen, copies)
+            self._state = self._begin(self._state, self._start, chosen, copies)
         return bool(chosen.any())
 
     def _waits(self, tokens: tuple[int, ...], place: int) -> bool:
@@ -198,7 +200,9 @@ class Scheduler:
         self._pages.reserve(_PROMPT, 0, length)
         arguments = self._prefill_arguments(tokens, self._pages.tables[_PROMPT])
         start = time.perf_counter()
-        self._state, self._start = jax.block_until_ready(self._prefills[_bucket(length)](*arguments))
+        self._state, self._start = jax.block_until_ready(
+            self._prefills[_bucket(length)](*arguments)
+        )
         self._prompt, seconds = tokens, time.perf_counter() - start
         self.seconds += seconds
         return seconds
@@ -227,9 +231,7 @@ class Scheduler:
         """Whether the attempt in each slot has ended."""
         slots, others_wait = self._slots(), bool(self._waiting)
         start = time.perf_counter()
-        self._state, *results = _decode(
-            self._model, self._state, slots, steps, others_wait, rules=self._rules
-        )
+        self._state, *results = self._decode(self._model, self._state, slots, steps, others_wait)
         draws, counts = jax.device_get(results)
         self.seconds += (seconds := time.perf_counter() - start)
         ended = {}

@@ -68,7 +68,7 @@ def paged_attention(
     axes = [by_head, *logical_axes(keys), *logical_axes(values), ("batch", None), ("batch",)]
 
     def on_shard(*arrays: Array) -> Array:
-        return _tuned(implementation, *structure.unflatten(arrays))
+        return _tuned(implementation, *jax.tree.unflatten(structure, arrays))
 
     return map_shards(on_shard, arrays, axes, by_head)
 
@@ -87,7 +87,10 @@ def head_axis(pages: Pages) -> str | None:
 def logical_axes(pages: Pages) -> list[Axes]:
     """Of each array in `pages`."""
     heads = head_axis(pages)
-    return [("batch", heads, None, None) if x.ndim == 4 else (None, None, heads) for x in jax.tree.leaves(pages)]
+    return [
+        ("batch", heads, None, None) if x.ndim == 4 else (None, None, heads)
+        for x in jax.tree.leaves(pages)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # traced once for all layers

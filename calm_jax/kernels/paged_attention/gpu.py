@@ -71,7 +71,9 @@ def _decode(refs: Pages, page: Array, head: Array) -> Float[Array, "32 d"]:
     else:
         group = group_size(size)
         starts = ((head * (size // group) + i) * PAGE for i in range(size // group))
-        headers, *rest = (_spread(refs.headers.at[page, 0, pl.ds(s, PAGE)], 0, size) for s in starts)
+        headers, *rest = (
+            _spread(refs.headers.at[page, 0, pl.ds(s, PAGE)], 0, size) for s in starts
+        )
         for i, later in enumerate(rest, 1):
             headers = jnp.where(_iota(1, size) >= i * group, later, headers)
     minimum, step = minimum_and_step(headers)
@@ -103,7 +105,9 @@ def _kernel(*refs: Any, structure: Any, at_once: int, run: int) -> None:
             scores = jnp.where(visible, jnp.sum(query * k, axis=1), MASKED)
             peak = jnp.maximum(old.peak, scores)
             kept, weights = jnp.exp(old.peak - peak), jnp.where(visible, jnp.exp(scores - peak), 0)
-            return Partial(peak, kept * old.total + weights, wide(kept) * old.mixed + wide(weights) * v)
+            return Partial(
+                peak, kept * old.total + weights, wide(kept) * old.mixed + wide(weights) * v
+            )
 
         return list(map(update, queries, seen))
 

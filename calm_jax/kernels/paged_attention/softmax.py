@@ -1,11 +1,14 @@
 """Attention over a part of the positions, in a form that can be merged with the other parts."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 MASKED = -1e30  # finite, so that a part with no position merges without NaN
+
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Partial(NamedTuple):
@@ -35,10 +38,9 @@ def attend_to(
     values: Float[Array, "batch kv_heads n d"],
     visible: Bool[Array, "batch n"],
 ) -> Partial:
-    wide = {"preferred_element_type": jnp.float32}
-    scores = jnp.einsum("bhgd,bhnd->bhgn", queries, keys, **wide) * keys.shape[-1] ** -0.5
+    scores = _product("bhgd,bhnd->bhgn", queries, keys) * keys.shape[-1] ** -0.5
     visible = visible[:, None, None]
     peak = jnp.where(visible, scores, MASKED).max(-1, keepdims=True)
     weights = jnp.where(visible, jnp.exp(scores - peak), 0)
-    mixed = jnp.einsum("bhgn,bhnd->bhgd", weights.astype(values.dtype), values, **wide)
+    mixed = _product("bhgn,bhnd->bhgd", weights.astype(values.dtype), values)
     return Partial(peak, weights.sum(-1, keepdims=True), mixed)

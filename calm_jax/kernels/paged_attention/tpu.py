@@ -78,7 +78,12 @@ def _decode(refs: list[Pages], dtype: Any) -> Array:
 
 
 def _kernel(
-    _: Any, lengths_ref: Any, queries_ref: Any, keys: list[Pages], values: list[Pages], seen: Partial
+    _: Any,
+    lengths_ref: Any,
+    queries_ref: Any,
+    keys: list[Pages],
+    values: list[Pages],
+    seen: Partial,
 ) -> None:
     turn, length = pl.program_id(1), lengths_ref[pl.program_id(0)]
     start = turn * len(keys) * PAGE

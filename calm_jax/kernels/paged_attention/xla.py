@@ -37,9 +37,12 @@ def attend(
     def part(turn: Array | int) -> Partial:
         ids = lax.dynamic_slice_in_dim(table, turn * count, count, 1)
         visible = turn * span + jnp.arange(span) < lengths[:, None]
-        return attend_to(queries, *(_by_head(x, ids, queries) for x in (keys, values)), visible)
+        k, v = (_by_head(pages, ids, queries) for pages in (keys, values))
+        return attend_to(queries, k, v, visible)
 
     if table.shape[1] == count:
         return part(0)
     turns = -(-lengths.max() // span)
-    return lax.fori_loop(0, turns, lambda i, seen: seen.merge(part(i)), Partial.empty(queries.shape))
+    return lax.fori_loop(
+        0, turns, lambda i, seen: seen.merge(part(i)), Partial.empty(queries.shape)
+    )
