@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from calm_jax.cache import CacheFormat, PagedCache
+    from calm_jax.compress.attention_error import attention_error
     from calm_jax.core.types import Posterior
     from calm_jax.decode import Generation, Output, Sample, generate, sample_batch, sample_exact
     from calm_jax.errors import InputError
@@ -46,6 +47,7 @@ _MODULES = {
     "kernels.energy_loss": ["energy_loss"],
     "kernels.paged_attention": ["paged_attention"],
     "cache": ["CacheFormat", "PagedCache"],
+    "compress.attention_error": ["attention_error"],
     "layers.config": ["BackboneConfig", "RopeScaling"],
     "layers.backbone": ["Backbone"],
     "heads": [
@@ -96,6 +98,7 @@ __all__ = [
     "Tokenizer",
     "Transformer",
     "TransformerConfig",
+    "attention_error",
     "brier",
     "brier_lm",
     "energy_loss",

@@ -95,6 +95,11 @@ class CacheFormat:
         make_folder((file := as_path(path)).parent)
         Manifest(file.name, FORMAT_VERSION).write(file.parent, dataclasses.asdict(self))
 
+    @property
+    def exact_positions(self) -> int:
+        """The longest sequence that is read without any error, if `bits` are set."""
+        return self.window + PAGE - 1 if self.layout == "kivi" else 0
+
     def layers(self, count: int) -> tuple[LayerFormat, ...]:
         if not self.bits:
             return (LayerFormat(),) * count

@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 
 from calm_jax.cli import (
+    allocate,
     bench,
     doctor,
     evaluate,
@@ -37,6 +38,7 @@ app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
 app.command("export")(export.command)
+app.command("allocate")(allocate.command)
 app.command("sweep")(sweep.command)
 app.add_typer(bench.app, name="bench")
 app.command("doctor")(doctor.command)

@@ -6,7 +6,8 @@ import typer
 from typer import Option
 
 from calm_jax.cli import options
-from calm_jax.cli.output import report
+from calm_jax.cli.output import columns, report
+from calm_jax.errors import InputError
 
 app = typer.Typer(help="Time a part of calm-jax on this machine.", no_args_is_help=True)
 
@@ -45,3 +46,54 @@ def energy_loss(
         )
     lines.append(f"Training uses: {result['used_in_training']}")
     report(result, "\n".join(lines), as_json)
+
+
+@app.command("attention")
+def attention(
+    lengths: Annotated[
+        list[str] | None, Option(metavar="N,N", help="Positions. By default 1024, 2048 … 32768.")
+    ] = None,
+    kv: Annotated[
+        list[str] | None,
+        Option("--kv", metavar="KV,KV", help="By default exact, k8v8, k4v4, k4v2, k3v3 and k2v2."),
+    ] = None,
+    batch_size: Annotated[int, Option(min=1, metavar="N")] = 8,
+    heads: Annotated[int, Option(min=1, metavar="N")] = 9,
+    kv_heads: Annotated[int, Option(min=1, metavar="N")] = 3,
+    head_size: Annotated[int, Option(min=1, metavar="D")] = 64,
+    repeats: Annotated[int, Option(min=1, metavar="R")] = 9,
+    dtype: options.Dtype = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """One layer's attention for one new token, in each format, against dense attention."""
+    sizes = options.whole_numbers(lengths, "--lengths") or [2**n for n in range(10, 16)]
+    if heads % kv_heads or not min(sizes):
+        raise InputError("--kv-heads must divide --heads, and --lengths start at 1.")
+    from calm_jax.bench.attention import bench_attention
+    from calm_jax.core.types import compute_dtype
+
+    shape = {"batch": batch_size, "heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+    formats = options.words(kv) or ["exact", "k8v8", "k4v4", "k4v2", "k3v3", "k2v2"]
+    result = bench_attention(
+        lengths=sizes,
+        formats=list(dict.fromkeys(formats)),
+        shape=shape,
+        dtype=compute_dtype(dtype and dtype.value),
+        repeats=repeats,
+        seed=seed,
+    )
+    lines = [["Positions", "Cache", "Kernel", "MB", "ms", "Range", "Speed-up"]]
+    lines += [
+        [
+            *(str(row[name]) for name in ("length", "kv", "implementation")),
+            f"{row['bytes'] / 1e6:.1f}",
+            f"{1e3 * row['seconds']:.2f}",
+            f"{1e3 * row['min_seconds']:.2f} to {1e3 * row['max_seconds']:.2f}",
+            f"{row['speedup']:.2f}×",
+        ]
+        for row in result["rows"]
+    ]
+    sides = ", ".join(f"{name} {size}" for name, size in shape.items())
+    title = f"Attention on {result['device']}, {result['dtype']}: {sides}; median of {repeats}"
+    report(result, f"{title}\n{columns(lines)}", as_json)

@@ -80,10 +80,8 @@ def command(
 
     if plot and not plot.lower().endswith(".png"):
         raise InputError(f"--plot writes a PNG, so end {plot} in .png.")
-    temperatures = [options.temperature(word) for word in _words(temperature)] or [1.0]
-    if not all(word.isdecimal() for word in _words(candidates)):
-        raise InputError("--candidates takes whole numbers, such as 50,200.")
-    budgets: list[int | None] = [*map(int, _words(candidates))] or [None]
+    temperatures = [options.temperature(word) for word in options.words(temperature)] or [1.0]
+    budgets: list[int | None] = [*options.whole_numbers(candidates, "--candidates")] or [None]
     samplers = [
         Sampler(temperature=t, candidates=n) for t, n in itertools.product(temperatures, budgets)
     ]
@@ -97,6 +95,7 @@ def command(
             )
         if format.bits and metric == Metric.reconstruction:
             raise InputError("An autoencoder has no cache. Leave out --kv.")
+        block_size = loaded.model.config.block_size
         protocol = Protocol(
             window=window or loaded.window or _default_window(loaded.model),
             samples=samples,
@@ -106,6 +105,8 @@ def command(
             every_offset=every_offset,
             kv=format,
         )
+        if format.bits and protocol.window <= (unseen := (format.exact_positions + 1) * block_size):
+            warn(f"--kv {kv} changes nothing in the first {unseen} tokens. Raise --window.")
         reader = Reader(text_field, encoding, skip_broken, prompt_field, completion_field, chat)
         extent = protocol.extent(by_document=metric == Metric.perplexity)
         source = evaluation_text(data, loaded.tokenizer, model, reader, extent)
@@ -133,10 +134,6 @@ def command(
 def _default_window(model: Any) -> int:
     size = model.config.block_size
     return min(_DEFAULT_WINDOW // size * size, getattr(model, "context", _DEFAULT_WINDOW))
-
-
-def _words(lists: list[str] | None) -> list[str]:
-    return [word.strip() for text in lists or () for word in text.split(",")]
 
 
 def _metric(metric: Metric | None, kind: str) -> Metric:

@@ -88,3 +88,14 @@ def temperature(text: str) -> float:
         return float(numerator) / (float(denominator) if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise InputError(f"Cannot read --temperature {text}. Write 0.7, or 1/3.") from None
+
+
+def words(lists: list[str] | None) -> list[str]:
+    """Of an option that may be repeated, and may hold several values with commas between."""
+    return [word.strip() for text in lists or () for word in text.split(",")]
+
+
+def whole_numbers(lists: list[str] | None, option: str) -> list[int]:
+    if not all(word.isdecimal() and len(word) < 10 for word in words(lists)):
+        raise InputError(f"{option} takes whole numbers, such as 64,256.")
+    return [*map(int, words(lists))]

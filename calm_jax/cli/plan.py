@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
@@ -29,8 +29,23 @@ def _describe(result: dict[str, Any], topology: str) -> str:
     return f"{report}{verdict} {result.get('compiler_message', '')}".rstrip()
 
 
+def _describe_cache(result: dict[str, Any]) -> str:
+    from calm_jax.cache.size import show_bytes
+
+    size, exact = result["cache_bytes"], result["exact_cache_bytes"]
+    text = "Cache       {0} for {batch_size:,} × {length:,} tokens in {dtype}, --kv {kv}"
+    text = text.format(show_bytes(size), **result)
+    text += f": {size / exact:.1%} of exact" if size != exact else ""
+    text += f"\nAttempts    {show_bytes(result['bytes_per_attempt'])} for each further one"
+    if "kv_budget" in result:
+        text += f"; {result['attempts_that_fit']:,} fit in {show_bytes(result['kv_budget'])}"
+    return text
+
+
 def command(
-    config: options.Config,
+    config: Annotated[
+        str, Argument(help="A YAML file or a preset, or a model if only its cache is to be sized.")
+    ],
     overrides: options.Overrides = None,
     topology: Annotated[
         str, Option(help="Such as v5e-256, v5p-128, 2xv6e-64 (two slices) or h100-8.")
@@ -46,24 +61,86 @@ def command(
     compile_step: Annotated[
         bool, Option("--compile", help="Ask the TPU compiler, which needs libtpu but no TPU.")
     ] = False,
+    kv: options.Kv = "exact",
+    batch_size: Annotated[
+        int, Option(min=1, metavar="N", help="The sequences in the cache at a time.")
+    ] = 1,
+    length: Annotated[
+        int | None,
+        Option(min=1, metavar="TOKENS", help="Of each, with its prompt. By default the context."),
+    ] = None,
+    prompt_length: Annotated[
+        int, Option(min=0, metavar="TOKENS", help="Of a prompt that they all share.")
+    ] = 0,
+    kv_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="Count the attempts that fit in, say, 2GiB.")
+    ] = None,
+    dtype: Annotated[options.Precision, Option(help="Of the cache.")] = options.Precision.bfloat16,
     as_json: options.Json = False,
 ) -> None:
-    """Estimate a run's parameters, FLOPs, memory and length, and suggest a mesh."""
+    """Estimate a run's parameters, FLOPs, memory and length, suggest a mesh, and size the cache."""
     if compile_step and not importlib.util.find_spec("libtpu"):
         raise InputError("--compile needs libtpu. Install calm-jax with its `tpu` extra.")
     compile_without_a_tpu()
+    from calm_jax.cache import CacheFormat
+    from calm_jax.cache.size import parse_bytes
     from calm_jax.core.chips import Topology
+    from calm_jax.eval.cache_plan import plan_cache, stored_backbone
     from calm_jax.train.config import load_config
     from calm_jax.train.plan import Planner
+
+    format, budget = CacheFormat.parse(kv), None if kv_budget is None else parse_bytes(kv_budget)
+    result, lines = {}, []
+    if _is_model(config):
+        if overrides or mesh or autoencoder or compile_step:
+            raise InputError(
+                f"{config} is a model, so only its cache is planned. Overrides, --mesh, "
+                "--autoencoder and --compile go with a config."
+            )
+        backbone, block_size = stored_backbone(config)
+    else:
+        resolved = load_config(config, overrides or ())
+        frozen = _frozen(resolved.model, config, autoencoder)
+        result = Planner(resolved, frozen, Topology.parse(topology)).report(mesh, mfu, compile_step)
+        lines.append(_describe(result, topology))
+        backbone, block_size = getattr(resolved.model, "backbone", None), resolved.model.block_size
+    if backbone:
+        result |= {"kv": kv} | plan_cache(
+            backbone,
+            block_size,
+            kv=format,
+            dtype=dtype.value,
+            attempts=batch_size,
+            length=length or backbone.max_positions * block_size,
+            prompt_length=prompt_length,
+            budget=budget,
+        )
+        lines.append(_describe_cache(result))
+    elif format.bits or length or budget is not None:
+        raise InputError(f"{config} is an autoencoder, which has no cache.")
+    report(result, "\n\n".join(lines), as_json)
+
+
+def _is_model(name: str) -> bool:
+    from calm_jax.paths import as_path, is_folder
+    from calm_jax.text import hub
+    from calm_jax.train.config import presets
+
+    path = as_path(name)
+    on_hub = hub.is_name(path) and path.suffix.lower() not in (".yaml", ".yml")
+    return name not in presets() and (is_folder(path) or on_hub)
+
+
+def _frozen(model: Any, config: str, autoencoder: str | None) -> Any:
+    """The config of the autoencoder that `model` trains on, if it needs one."""
+    from calm_jax.train.config import load_config
     from calm_jax.train.tasks import TASKS
 
-    resolved, frozen = load_config(config, overrides or ()), None
-    if TASKS[resolved.model.kind].needs_autoencoder:
-        preset = "tiny-autoencoder" if config.startswith("tiny-") else "autoencoder"
-        frozen = load_config(autoencoder or preset).model
-        if frozen.kind != "autoencoder":
-            raise InputError(f"--autoencoder {autoencoder} is the config of a {frozen.kind} model.")
-        shared = ("vocab_size",) if autoencoder else ("vocab_size", "block_size", "latent_size")
-        frozen = dataclasses.replace(frozen, **{k: getattr(resolved.model, k) for k in shared})
-    result = Planner(resolved, frozen, Topology.parse(topology)).report(mesh, mfu, compile_step)
-    report(result, _describe(result, topology), as_json)
+    if not TASKS[model.kind].needs_autoencoder:
+        return None
+    preset = "tiny-autoencoder" if config.startswith("tiny-") else "autoencoder"
+    frozen = load_config(autoencoder or preset).model
+    if frozen.kind != "autoencoder":
+        raise InputError(f"--autoencoder {autoencoder} is the config of a {frozen.kind} model.")
+    shared = ("vocab_size",) if autoencoder else ("vocab_size", "block_size", "latent_size")
+    return dataclasses.replace(frozen, **{key: getattr(model, key) for key in shared})

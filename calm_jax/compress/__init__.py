@@ -1,0 +1,1 @@
+"""Makes models smaller: lossless coding and quantization of weights, and bit allocation."""

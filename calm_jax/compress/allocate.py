@@ -1,0 +1,151 @@
+"""Shares a budget of bits among the layers' keys and values, under the error model Σ c·4⁻ᵇ."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from calm_jax.cache import CacheFormat
+from calm_jax.cache.size import Prompt, parse_bytes, room_for, show_bytes
+from calm_jax.compress.probe import relative_errors
+from calm_jax.errors import InputError
+from calm_jax.kernels.paged_attention.pages import BITS
+from calm_jax.models.base import cache_shape
+from calm_jax.paths import Path
+from calm_jax.plots import figure
+
+Coefficients = Float[np.ndarray, "layers 2"]  # of the keys and of the values
+
+_NEXT = dict(itertools.pairwise(BITS))
+_KEY_FAVOUR = 8.0  # gives K4V2 at three bits a number, and K4V4 at four
+_PROBE_BITS = 4
+
+
+def spend(coefficients: Coefficients, total: int) -> Int[np.ndarray, "layers 2"]:
+    """From two bits everywhere, takes the best upgrade for each bit until none fits in `total`."""
+    weights, bits = coefficients.ravel(), [min(BITS)] * coefficients.size
+
+    def gain(i: int) -> float:
+        return weights[i] * (4.0 ** -bits[i] - 4.0 ** -_NEXT[bits[i]]) / (_NEXT[bits[i]] - bits[i])
+
+    while True:
+        spare = total - sum(bits)
+        affordable = [i for i, b in enumerate(bits) if b in _NEXT and _NEXT[b] - b <= spare]
+        if not affordable:
+            return np.reshape(bits, coefficients.shape)
+        best = max(affordable, key=gain)
+        bits[best] = _NEXT[bits[best]]
+
+
+@dataclasses.dataclass
+class Allocator:
+    model: Any
+    like: CacheFormat  # gives the layout and the window
+    length: int  # tokens, of the sequence whose bytes are counted
+    windows: Int[np.ndarray, "windows tokens"] | None = None  # of calibration text
+    _sensitivity: Coefficients | None = None
+
+    @property
+    def layers(self) -> int:
+        return self.model.config.backbone.layers
+
+    def format(self, bits: Any) -> CacheFormat:
+        return dataclasses.replace(self.like, bits=np.reshape(bits, (-1, 2)).tolist())
+
+    def nbytes(self, kv: CacheFormat) -> int:
+        positions = -(-self.length // self.model.block_size)
+        return cache_shape(self.model, kv).nbytes(room_for([Prompt(0, 1)], positions, 1))
+
+    def total_bits(self, budget: str) -> int:
+        """Summed over all keys and values, from mean bits, a format to equal, or a size."""
+        count, budget = 2 * self.layers, budget.strip()
+        least, step = (self.nbytes(self.format([b, b])) for b in BITS[:2])
+        if re.fullmatch(r"\d{1,9}(\.\d{1,9})?", budget):
+            if not min(BITS) <= float(budget) <= max(BITS):
+                raise InputError(
+                    f"--budget {budget} is read as bits a number, which run from 2 to 8. "
+                    "A size has a unit, as in 64MiB."
+                )
+            return int(float(budget) * count + 1e-6)
+        if budget[:1].lower() == "k":
+            formats = CacheFormat.parse(budget).layers(self.layers)
+            return sum((layer.keys.bits or 0) + (layer.values.bits or 0) for layer in formats)
+        if (size := parse_bytes(budget, "--budget")) < least:
+            raise InputError(
+                f"{self.length:,} tokens need {least:,} bytes ({show_bytes(least)}) at two bits, "
+                f"and --budget is {size:,}. Raise it, or lower --length."
+            )
+        return min(BITS) * count + (size - least) * count // (step - least)
+
+    def fixed(self) -> Coefficients:
+        return np.tile([_KEY_FAVOUR, 1], (self.layers, 1))
+
+    def swapped(self) -> Coefficients:
+        return self.fixed()[:, ::-1]
+
+    def norm(self) -> Coefficients:
+        attentions = (layer.attention for layer in self.model.backbone.layers)
+        matrices = (x.weight.materialize() for a in attentions for x in (a.keys, a.values))
+        return np.reshape([np.square(np.float64(matrix)).sum() for matrix in matrices], (-1, 2))
+
+    def sensitivity(self) -> Coefficients:
+        if self.windows is None:
+            raise InputError(
+                "Allocating by sensitivity needs text: give --calibration INPUT, or choose "
+                "--method fixed, swapped or norm."
+            )
+        if self._sensitivity is None:
+            probe = self.format([_PROBE_BITS] * 2)
+            errors = relative_errors(self.model, self.windows, probe, "Measuring sensitivity")
+            self._sensitivity = np.stack([errors.from_keys, errors.from_values], 1) * 4**_PROBE_BITS
+        return self._sensitivity
+
+    def allocate(self, method: str, budget: str) -> "Allocation":
+        total = self.total_bits(budget)
+        bits = spend(METHODS[method](self), total)
+        kv, errors = self.format(bits), {}
+        if self.windows is not None:
+            found = relative_errors(self.model, self.windows, kv, "Measuring the error")
+            errors = {
+                "predicted": (self.sensitivity() * 4.0**-bits).sum(1).tolist(),
+                "first_order": found.first_order.tolist(),
+                "measured": found.measured.tolist(),
+            }
+        return Allocation(kv, self.nbytes(kv), errors)
+
+
+METHODS: dict[str, Callable[[Allocator], Coefficients]] = {
+    "fixed": Allocator.fixed,
+    "swapped": Allocator.swapped,
+    "norm": Allocator.norm,
+    "sensitivity": Allocator.sensitivity,
+}
+
+
+class Allocation(NamedTuple):
+    kv: CacheFormat
+    nbytes: int
+    errors: dict[str, list[float]]  # by layer: ‖δo‖² / ‖o‖². Empty without calibration text.
+
+    def plot(self, path: Path) -> None:
+        styles = {
+            "predicted": ("predicted, c·4⁻ᵇ", "s--"),
+            "first_order": ("predicted, first order", "x:"),
+            "measured": ("measured", "o-"),
+        }
+        with figure(path, panels=1 + bool(self.errors)) as axes:
+            layers, bits = np.arange(len(self.kv.bits)), np.transpose(self.kv.bits)
+            for shift, name, heights in zip((-0.2, 0.2), ("keys", "values"), bits, strict=True):
+                axes[0].bar(layers + shift, heights, 0.4, label=name)
+            axes[0].set(ylabel="Bits", yticks=BITS, ylim=(0, 1.2 * bits.max()))
+            for name, errors in self.errors.items():
+                axes[1].semilogy(errors, styles[name][1], label=styles[name][0], markersize=4)
+                axes[1].set(ylabel="Attention error, ‖δo‖² / ‖o‖²")
+            for panel in axes:
+                panel.set(xlabel="Layer")
+                panel.locator_params("x", integer=True)
+                panel.legend(fontsize="small", ncols=1 + (panel is axes[0]))

@@ -1,0 +1,83 @@
+"""Measures each layer's attention error on text, with every layer reading an exact input."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from calm_jax.cache import EXACT, Branches, CacheFormat
+from calm_jax.compress.attention_error import LayerErrors, layer_errors
+from calm_jax.data.evaluation import evaluation_text
+from calm_jax.errors import InputError
+from calm_jax.eval.windows import Protocol, cut
+from calm_jax.io.load import Loaded
+from calm_jax.models.base import LanguageModel, branches, require_window
+from calm_jax.progress import progress, warn
+from calm_jax.text.packing import pack
+from calm_jax.text.pairs import unmarked
+from calm_jax.text.readers import Reader
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Probe(Branches):
+    """Notes what attention is given, while the model is traced."""
+
+    notes: list[tuple[Array, ...]] = dataclasses.field(
+        default_factory=list, metadata={"static": True}
+    )
+
+    def attend(self, queries: Array) -> Array:
+        self.notes.append(tuple(x.astype(jnp.float32) for x in (queries, *self.keys, *self.values)))
+        return super().attend(queries)
+
+
+@jax.jit
+def _attention_inputs(model: LanguageModel, tokens: Array) -> list[tuple[Array, ...]]:
+    notes: list[tuple[Array, ...]] = []
+    model.extend(tuple(_Probe(notes=notes) for _ in branches(model, EXACT)), tokens[None])
+    return notes
+
+
+def relative_errors(
+    model: LanguageModel, windows: Int[np.ndarray, "windows tokens"], kv: CacheFormat, title: str
+) -> LayerErrors:
+    """Each field is an array over the layers, as a share of the output's squared length."""
+    sums = []
+    with progress(title, len(windows)) as advance:
+        for tokens in windows:
+            inputs = _attention_inputs(model, tokens)
+            layers = zip(kv.layers(len(inputs)), inputs, strict=True)
+            sums.append(jax.device_get([layer_errors(format, *qkv) for format, qkv in layers]))
+            advance(1)
+    totals = np.sum(sums, 0, dtype=np.float64).T
+    return LayerErrors(*(totals / totals[0].clip(1e-30)))
+
+
+def calibration_windows(
+    loaded: Loaded,
+    name: str,
+    inputs: Sequence[str],
+    reader: Reader,
+    window: int,
+    count: int,
+    like: CacheFormat,
+) -> Int[np.ndarray, "windows tokens"]:
+    """The first `count` whole windows of the text, or all of it if it is shorter than one."""
+    model, tokenizer = loaded.model, loaded.tokenizer
+    require_window(window, size := model.block_size, model.context)
+    extent = Protocol(window=window, max_windows=count).extent()
+    tokens = unmarked(evaluation_text(inputs, tokenizer, name, reader, extent).tokens)
+    stream = pack(np.asarray(tokens), model.packing, size, eos=tokenizer.eos, pad=tokenizer.pad)
+    for why, skipped in reader.skipped.items():
+        warn(f"Skipped {skipped:,} {why} records.")
+    window = min(window, len(stream) // size * size)
+    if window < (least := (like.exact_positions + 2) * size):
+        raise InputError(
+            f"A calibration window of {window} tokens is too short: this cache shows no error "
+            f"before {least}. Raise --window, or give more text."
+        )
+    return cut(stream, window, window, min(count, len(stream) // window))
