@@ -41,11 +41,11 @@ def command(
         list[str] | None,
         Option(metavar="INPUT", help="Text on which the attention error is measured."),
     ] = None,
+    windows: Annotated[int, Option(min=1, metavar="N", help="Of calibration text.")] = 8,
     window: Annotated[
         int | None,
-        Option(min=1, metavar="TOKENS", help="Of calibration text. By default 512 blocks."),
+        Option(min=1, metavar="TOKENS", help="The most in each. By default 512 blocks."),
     ] = None,
-    max_windows: Annotated[int, Option(min=1, metavar="N", help="Of calibration text.")] = 8,
     length: Annotated[
         int | None,
         Option(min=1, metavar="TOKENS", help="Of the sequence to size. By default the context."),
@@ -57,6 +57,7 @@ def command(
     text_field: options.TextField = None,
     encoding: options.Encoding = "utf-8",
     skip_broken: options.SkipBroken = False,
+    seed: options.Seed = 0,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
     as_json: options.Json = False,
@@ -67,27 +68,31 @@ def command(
 
     from calm_jax.cache import CacheFormat
     from calm_jax.compress.allocate import Allocator
-    from calm_jax.compress.probe import calibration_windows
+    from calm_jax.compress.text import Calibration
     from calm_jax.core.mesh import make_mesh
     from calm_jax.io.load import load
     from calm_jax.paths import as_path, is_folder
     from calm_jax.text.readers import Reader
 
-    path, like = as_path(out), CacheFormat(layout=layout.value, window=exact_window)  # type: ignore[arg-type]
+    path = as_path(out)
+    like = CacheFormat(layout=layout.value, window=exact_window)
     if is_folder(path) or path.suffix.lower() == ".png":
         raise InputError(f"--out names a JSON file, such as kv.json, and not {out}.")
     with jax.set_mesh(make_mesh(mesh)):
         loaded = load(model, dtype=dtype and dtype.value)
         if loaded.model.config.kind == "autoencoder":
             raise InputError(f"{model} is an autoencoder, which has no cache.")
-        size, context = loaded.model.block_size, loaded.model.context
-        allocator = Allocator(loaded.model, like, length or context)
+        config, rows = loaded.model.config, None
         if calibration:
-            window = window or min(_DEFAULT_POSITIONS * size, loaded.window or context)
-            reader = Reader(text_field, encoding, skip_broken)
-            allocator.windows = calibration_windows(
-                loaded, model, calibration, reader, window, max_windows, like
+            text = Calibration(
+                inputs=calibration,
+                windows=windows,
+                window=window or _DEFAULT_POSITIONS * config.block_size,
+                seed=seed,
+                reader=Reader(text_field, encoding, skip_broken),
             )
+            rows = text.read(config, loaded.window, loaded.tokenizer, model)
+        allocator = Allocator(loaded.model, like, length or loaded.model.context, rows)
         allocation = allocator.allocate(method, budget)
     allocation.kv.save(path)
     allocation.plot(plot := path.with_suffix(".png"))

@@ -49,6 +49,15 @@ class Allocator:
     windows: Int[np.ndarray, "windows tokens"] | None = None  # of calibration text
     _sensitivity: Coefficients | None = None
 
+    def __post_init__(self) -> None:
+        least = (self.like.exact_positions + 2) * self.model.block_size
+        if self.windows is not None and self.windows.shape[1] < least:
+            raise InputError(
+                f"This cache shows no error in fewer than {least} tokens, and a calibration window "
+                f"has {self.windows.shape[1]}. It is capped by --window, by the length of the text "
+                "and by the window that the model trained on."
+            )
+
     @property
     def layers(self) -> int:
         return self.model.config.backbone.layers

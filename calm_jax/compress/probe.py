@@ -1,7 +1,6 @@
 """Measures each layer's attention error on text, with every layer reading an exact input."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +9,8 @@ from jaxtyping import Array, Int
 
 from calm_jax.cache import EXACT, Branches, CacheFormat
 from calm_jax.compress.attention_error import LayerErrors, layer_errors
-from calm_jax.data.evaluation import evaluation_text
-from calm_jax.errors import InputError
-from calm_jax.eval.windows import Protocol, cut
-from calm_jax.io.load import Loaded
-from calm_jax.models.base import LanguageModel, branches, require_window
-from calm_jax.progress import progress, warn
-from calm_jax.text.packing import pack
-from calm_jax.text.pairs import unmarked
-from calm_jax.text.readers import Reader
+from calm_jax.models.base import LanguageModel, branches
+from calm_jax.progress import progress
 
 
 @jax.tree_util.register_dataclass
@@ -55,29 +47,3 @@ def relative_errors(
             advance(1)
     totals = np.sum(sums, 0, dtype=np.float64).T
     return LayerErrors(*(totals / totals[0].clip(1e-30)))
-
-
-def calibration_windows(
-    loaded: Loaded,
-    name: str,
-    inputs: Sequence[str],
-    reader: Reader,
-    window: int,
-    count: int,
-    like: CacheFormat,
-) -> Int[np.ndarray, "windows tokens"]:
-    """The first `count` whole windows of the text, or all of it if it is shorter than one."""
-    model, tokenizer = loaded.model, loaded.tokenizer
-    require_window(window, size := model.block_size, model.context)
-    extent = Protocol(window=window, max_windows=count).extent()
-    tokens = unmarked(evaluation_text(inputs, tokenizer, name, reader, extent).tokens)
-    stream = pack(np.asarray(tokens), model.packing, size, eos=tokenizer.eos, pad=tokenizer.pad)
-    for why, skipped in reader.skipped.items():
-        warn(f"Skipped {skipped:,} {why} records.")
-    window = min(window, len(stream) // size * size)
-    if window < (least := (like.exact_positions + 2) * size):
-        raise InputError(
-            f"A calibration window of {window} tokens is too short: this cache shows no error "
-            f"before {least}. Raise --window, or give more text."
-        )
-    return cut(stream, window, window, min(count, len(stream) // window))

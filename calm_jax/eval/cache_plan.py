@@ -41,7 +41,7 @@ def plan_cache(
     prompt_length: int,
     budget: int | None,
 ) -> dict[str, Any]:
-    """For sequences of `length` tokens that decode together, and share their first `prompt_length`."""
+    """For sequences of `length` tokens that decode together and share `prompt_length` of them."""
     if not prompt_length < length <= (context := backbone.max_positions * block_size):
         raise InputError(
             f"--length {length} counts the prompt and the new tokens, so it must be more than "
