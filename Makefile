@@ -51,7 +51,7 @@ test-manifests: .venv-xpk/.installed
 	CALM_TEST_XPK=1 $(OFFLINE) $(BIN)/pytest tests/test_launch.py -k manifest
 
 test-pretrained: install
-	CALM_TEST_HUB=1 $(BIN)/pytest tests/test_transformer.py -k smollm2
+	CALM_TEST_HUB=1 $(BIN)/pytest tests -k smollm2
 
 lint: install
 	$(INSTALL) --python .venv --editable '.[lint]'

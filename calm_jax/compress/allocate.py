@@ -152,8 +152,9 @@ class Allocation(NamedTuple):
                 axes[0].bar(layers + shift, heights, 0.4, label=name)
             axes[0].set(ylabel="Bits", yticks=BITS, ylim=(0, 1.2 * bits.max()))
             for name, errors in self.errors.items():
-                axes[1].semilogy(errors, styles[name][1], label=styles[name][0], markersize=4)
-                axes[1].set(ylabel="Attention error, ‖δo‖² / ‖o‖²")
+                axes[1].plot(errors, styles[name][1], label=styles[name][0], markersize=4)
+            if self.errors:
+                axes[1].set(ylabel="Attention error, ‖δo‖² / ‖o‖²", ylim=(0, None))
             for panel in axes:
                 panel.set(xlabel="Layer")
                 panel.locator_params("x", integer=True)
