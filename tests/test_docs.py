@@ -12,7 +12,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 @pytest.mark.parametrize(
     "example",
     re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S),
-    ids=["modules", "loss", "head", "samplers"],
+    ids=["modules", "loss", "head", "cache", "samplers"],
 )
 def test_examples_run(example):
     exec(example, {"__name__": __name__})
