@@ -1,8 +1,9 @@
 """Figures, in one style."""
 
+import base64
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from calm_jax.paths import Path
@@ -10,13 +11,27 @@ from calm_jax.storage import make_folder, write_atomically
 
 
 @contextlib.contextmanager
-def figure(path: Path, panels: int = 1, height: float = 3.4) -> Iterator[Any]:
-    """Yields a row of axes, and then saves them as a PNG. Labels are never read as formulas."""
+def _drawing(image: io.BytesIO, panels: int, height: float) -> Iterator[Any]:
+    """Labels are never read as formulas."""
     import matplotlib.figure  # slow to import
 
     with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
         whole = matplotlib.figure.Figure(figsize=(4.5 * panels, height), layout="constrained")
         yield whole.subplots(1, panels, squeeze=False)[0]
-        whole.savefig(image := io.BytesIO(), format="png", dpi=130)
+        whole.savefig(image, format="png", dpi=130)
+
+
+@contextlib.contextmanager
+def figure(path: Path, panels: int = 1, height: float = 3.4) -> Iterator[Any]:
+    """Yields a row of axes, and then saves them as a PNG."""
+    with _drawing(image := io.BytesIO(), panels, height) as row:
+        yield row
     make_folder(path.parent)
     write_atomically(path, image.getvalue())
+
+
+def embedded(draw: Callable[[Any], None], height: float = 3.4) -> str:
+    """What `draw` puts on one pair of axes, as a `data:` address for a page that opens offline."""
+    with _drawing(image := io.BytesIO(), 1, height) as (axes,):
+        draw(axes)
+    return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -80,7 +80,7 @@ class Reader:
             yield from self._pieces(source)
 
     def _pieces(self, path: Source) -> Iterator[Piece]:
-        try:
+        with naming_faults(path, self.encoding):
             for chunks, prompt in self._documents(path):
                 pieces = _cut(chunks)
                 first = next(pieces)
@@ -89,32 +89,17 @@ class Reader:
                 else:
                     yield first._replace(prompt=prompt)
                     yield from pieces
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not {self.encoding} text ({getattr(error, 'reason', error)}). Name its "
-                "encoding with --encoding, such as cp1252 or utf-16, or leave the file out."
-            ) from None
-        except InputError:
-            raise
-        except Exception as error:
-            # Each decompressor, and pyarrow, has error classes of its own.
-            from_library = type(error).__module__ != "builtins"
-            if not from_library and not isinstance(error, EOFError | OSError):
-                raise
-            cause = "cannot be read" if getattr(error, "errno", None) else "is cut off or damaged"
-            raise InputError(f"{path} {cause}: {error}") from None
 
     def _documents(self, path: Source) -> Iterator[_Document]:
         if isinstance(path, tfds.Records):
             yield from self._texts(path, "record", path.read())
             return
-        name = path.name.lower()
-        suffix = Path(Path(name).stem if name.endswith(_COMPRESSED) else name).suffix
+        suffix = format_suffix(path)
         if suffix == ".parquet":
             yield from self._texts(path, "row", self._parquet(path))
             return
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        with _decompressed(path) as content, io.TextIOWrapper(content, encoding) as file:
+        with decompressed(path) as content, io.TextIOWrapper(content, encoding) as file:
             if suffix in (".json", ".jsonl", ".ndjson"):
                 yield from self._texts(path, "line", json_records(file))
             elif suffix in (".csv", ".tsv"):
@@ -127,7 +112,7 @@ class Reader:
                         "read it as plain text."
                     )
                 chunks = itertools.chain([first], iter(lambda: file.read(PIECE), ""))
-                yield _Document(map(_without_nul, chunks))
+                yield _Document(map(without_nul, chunks))
 
     def _texts(self, path: Source, unit: str, records: _Records) -> Iterator[_Document]:
         fields: list[str] = []
@@ -202,7 +187,7 @@ class Reader:
 
     def _csv(self, path: Path, file: TextIO, suffix: str) -> _Records:
         csv.field_size_limit(MAX_RECORD)
-        lines = map(_without_nul, iter(lambda: file.readline(MAX_RECORD), ""))
+        lines = map(without_nul, iter(lambda: file.readline(MAX_RECORD), ""))
         top = list(itertools.islice(lines, _HEADER_SEARCH))
         if not any(line.strip() for line in top):
             return
@@ -254,7 +239,7 @@ class Reader:
         import pyarrow.parquet  # slow to import
 
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(_decompressed(path))
+            file = stack.enter_context(decompressed(path))
             if path.name.lower().endswith(_COMPRESSED):  # Parquet is read from its end
                 stream, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(stream, file)
@@ -264,14 +249,41 @@ class Reader:
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
+def format_suffix(path: Path) -> str:
+    """Such as ".csv", for "Data.CSV.gz"."""
+    name = path.name.lower()
+    return Path(Path(name).stem if name.endswith(_COMPRESSED) else name).suffix
+
+
 @contextlib.contextmanager
-def _decompressed(path: Path) -> Iterator[Any]:
+def naming_faults(path: Source, encoding: str) -> Iterator[None]:
+    """Turns what goes wrong in decoding a file into an `InputError`."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {encoding} text ({getattr(error, 'reason', error)}). Name its "
+            "encoding with --encoding, such as cp1252 or utf-16, or leave the file out."
+        ) from None
+    except InputError:
+        raise
+    except Exception as error:
+        # Each decompressor, and pyarrow, has error classes of its own.
+        from_library = type(error).__module__ != "builtins"
+        if not from_library and not isinstance(error, EOFError | OSError):
+            raise
+        cause = "cannot be read" if getattr(error, "errno", None) else "is cut off or damaged"
+        raise InputError(f"{path} {cause}: {error}") from None
+
+
+@contextlib.contextmanager
+def decompressed(path: Path) -> Iterator[Any]:
     compression: Any = _COMPRESSION.get(path.suffix.lower())
     with path.open("rb") as raw, xopen(raw, "rb", format=compression, threads=0) as file:
         yield file
 
 
-def _without_nul(text: str) -> str:
+def without_nul(text: str) -> str:
     if "\0" in text:
         raise UnicodeError("it has NUL characters, as binary files and UTF-16 do")
     return text

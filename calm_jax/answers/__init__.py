@@ -1,0 +1,1 @@
+"""Repeated attempts, without JAX: tasks, graders, banks, selectors and statistics."""

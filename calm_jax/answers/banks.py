@@ -1,0 +1,305 @@
+"""Reads and grades banks. It keeps a few numbers for each row, and not the text."""
+
+import array
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calm_jax.answers import foreign
+from calm_jax.answers.attempts import NO_ANSWER, Attempts
+from calm_jax.answers.columns import COLUMNS, NUMBERS, TRUNCATED, check_version, number, truth
+from calm_jax.answers.extraction import canonical
+from calm_jax.answers.grading import Grader, grade, open_grader, read_gold
+from calm_jax.answers.tables import Row, label, listed, read_rows
+from calm_jax.errors import InputError
+from calm_jax.paths import Path, PathLike, absolute, as_path, files_under, is_folder, matching
+from calm_jax.text.json_records import Broken
+from calm_jax.text.readers import format_suffix
+
+_UNKNOWN = -2  # an answer, a category or a flag that the row does not give
+_CODES = "question attempt file line correct answer category benign truncated text"
+
+
+class Banks(NamedTuple):
+    """Each system's attempts, and what a reader should know about the files."""
+
+    systems: dict[str, Attempts]
+    notes: list[str]
+
+
+def read_banks(
+    paths: Iterable[PathLike],
+    *,
+    grader: str | None = None,
+    encoding: str = "utf-8",
+    harness_filter: str | None = None,
+    harness_metric: str | None = None,
+    keep_texts: bool = False,
+) -> Banks:
+    """Joins files, folders and globs. A `grader` replaces the verdicts of the rows with text."""
+    files = _find_files(paths)
+    reader = _Reader(files, open_grader(grader) if grader else None, keep_texts)
+    for index, path in enumerate(files):
+        log = foreign.HarnessLog(path, harness_filter, harness_metric)
+        reader.read(index, read_rows(path, COLUMNS, encoding), log)
+    systems = {name: reader.finish(name) for name in list(reader.systems)}
+    return Banks(systems, reader.notes + reader.remarks())
+
+
+def _find_files(names: Iterable[PathLike]) -> list[Path]:
+    found: dict[str, Path] = {}
+    for path in map(as_path, names):
+        files = [path] if path.exists() else matching(path)
+        if is_folder(path):
+            tables = ".jsonl", ".csv", ".tsv", ".parquet"
+            files = [file for file in files_under(path) if format_suffix(file) in tables]
+        if not files:
+            raise InputError(f"There is no bank at {path}. Give JSON Lines, CSV or Parquet files.")
+        found |= {str(absolute(file)): file for file in files if file.suffix != ".settings"}
+    return list(found.values())
+
+
+def _numbering() -> dict[str, int]:
+    """Gives each new key the next number."""
+    return collections.defaultdict(itertools.count().__next__)
+
+
+@dataclasses.dataclass
+class _System:
+    questions: dict[str, int] = dataclasses.field(default_factory=_numbering)
+    attempts: dict[str, int] = dataclasses.field(default_factory=_numbering)
+    answers: dict[str, int] = dataclasses.field(default_factory=_numbering)
+    categories: dict[str, int] = dataclasses.field(default_factory=_numbering)
+    facts: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
+    settings: set[str] = dataclasses.field(default_factory=set)
+    codes: array.array = dataclasses.field(default_factory=lambda: array.array("q"))
+    numbers: array.array = dataclasses.field(default_factory=lambda: array.array("d"))
+    prompts: dict[int, str] = dataclasses.field(default_factory=dict)
+    texts: list[str] = dataclasses.field(default_factory=list)
+    independent: bool = True
+
+
+class _Reader:
+    def __init__(self, files: list[Path], grader: Grader | None, keep_texts: bool) -> None:
+        self.files, self.grader, self.keep_texts = files, grader, keep_texts
+        self.systems: dict[str, _System] = collections.defaultdict(_System)
+        self.notes: list[str] = []
+        self.remarked: dict[str, list[Any]] = {}  # how many rows, and the first one's place
+
+    def read(self, file: int, records: Iterator[tuple[int, Any]], log: foreign.HarnessLog) -> None:
+        path, expand, added, ours = self.files[file], None, 0, False
+        stem = path.name[: path.name.lower().rfind(format_suffix(path))]
+        for index, (line, record) in enumerate(records):
+            try:
+                if isinstance(record, Broken):
+                    if ours and not record.fatal and next(records, None) is None:
+                        self._remark("cut short by a kill, and left out", file, line)
+                        break
+                    raise InputError(f"{record.reason}. Mend the file.")
+                expand = expand or _layout(record, log)
+                if ours := "format_version" in record:
+                    check_version(record["format_version"])
+                for row in expand(record, index):
+                    self._add(row, label(row["system"]) if "system" in row else stem, file, line)
+                    added += 1
+            except InputError as error:
+                raise InputError(f"{path}, line {line}: {error}") from None
+        if not added:
+            filters = f" Its filters are {listed(log.filters)}." if log.filters else ""
+            raise InputError(f"{path} holds no attempts.{filters}")
+        if len(log.filters) > 1 and not log.filter:
+            self.notes.append(f"{path} is read with the first --filter of {listed(log.filters)}.")
+
+    def _add(self, row: Row, name: str, file: int, line: int) -> None:
+        get = row.get
+        if not name or not (question_id := label(get("question_id"))):
+            raise InputError("The row has no system or no question_id. Fill it in, or delete it.")
+        system, gold, text = self.systems[name], label(get("gold")), label(get("text"))
+        question = system.questions[question_id]
+        facts = _short_gold(gold), label(get("domain")), label(get("pair_id"))
+        if question == len(system.facts):
+            system.facts.append(facts)
+        elif facts != system.facts[question]:
+            system.facts[question] = _agreed(facts, system.facts[question], question_id)
+
+        answer, correct = self._grade(row, text, gold)
+        truncated = label(get("stop_reason")).lower() in TRUNCATED
+        if truncated and correct:
+            self._remark("truncated, and so counted as wrong despite the verdict", file, line)
+        elif correct is None:
+            self._remark("without a verdict, and so counted as wrong", file, line)
+        attempt, category = label(get("attempt")), label(get("category"))
+        benign = truth(get("benign"), "benign")
+        system.independent &= truth(get("independent"), "independent") is not False
+        system.settings.add(label(get("settings")))
+        system.codes.extend(
+            (
+                question,
+                system.attempts[attempt] if attempt else ~len(system.codes),
+                file,
+                line,
+                bool(correct) and not truncated,
+                _UNKNOWN if answer is None else system.answers[answer] if answer else NO_ANSWER,
+                system.categories[category] if category else _UNKNOWN,
+                _UNKNOWN if benign is None else benign,
+                truncated,
+                hash(text),
+            )
+        )
+        system.numbers.extend(
+            [cell if type(cell := get(c, np.nan)) is float else number(cell, c) for c in NUMBERS]
+        )
+        system.numbers.append(len(text) if "text" in row else np.nan)
+        if self.keep_texts:
+            system.prompts.setdefault(question, label(get("question")))
+            system.texts.append(text)
+
+    def _grade(self, row: Row, text: str, gold: str) -> tuple[str | None, bool | None]:
+        """The answer, which is "" if unreadable and None if unknown, and the verdict."""
+        verdict = truth(row.get("correct"), "correct")
+        given = (canonical(label(row["answer"])) or "") if "answer" in row else None
+        if self.grader:
+            if not gold or ("text" not in row and given is None):
+                raise InputError("--grader needs 'text' and 'gold' in every row.")
+            answer, correct = self.grader(text if "text" in row else given or "", gold)
+            return answer or "", correct
+        if not gold or (given is not None and verdict is not None):
+            if "correct" not in row:
+                raise InputError("The row has neither 'correct' nor 'gold'. Fill one in.")
+            return given, verdict
+        if "text" not in row and given is None:
+            return None, verdict
+        answer, correct = grade(given or text, gold, label(row.get("grader")).lower() or "auto")
+        return answer or "", correct if verdict is None else verdict
+
+    def _remark(self, what: str, file: int, line: int, rows: int = 1) -> None:
+        self.remarked.setdefault(what, [0, self._place(file, line)])[0] += rows
+
+    def _place(self, file: int, line: int) -> str:
+        return f"{self.files[file]}, line {line}"
+
+    def remarks(self) -> list[str]:
+        return [
+            f"{count:,} rows are {what}; the first is {place}."
+            if count > 1
+            else f"A row is {what}: {place}."
+            for what, (count, place) in self.remarked.items()
+        ]
+
+    def finish(self, name: str) -> Attempts:
+        system = self.systems.pop(name)
+        if len(system.settings - {""}) > 1:
+            raise InputError(
+                f"The attempts of {name!r} were drawn with different settings. Score the banks "
+                "apart, or give each system a name of its own."
+            )
+        table = np.frombuffer(system.codes, np.int64).reshape(-1, len(_CODES.split()))
+        codes = dict(zip(_CODES.split(), table.T, strict=True))
+        ids = sorted(system.questions)
+        original = [system.questions[question] for question in ids]
+        codes["question"] = np.argsort(original)[codes["question"]]
+        order = self._order(name, system, codes, ids)
+        codes = {key: column[order] for key, column in codes.items()}
+        counts = np.bincount(codes["question"])
+        values = np.frombuffer(system.numbers).reshape(len(table), -1)
+        numbers = {
+            key: np.where(np.isfinite(column), column, np.nan)[order]
+            for key, column in zip((*NUMBERS, "characters"), values.T, strict=True)
+            if np.isfinite(column).any()
+        }
+        new_text = (np.diff(codes["text"]) != 0) & (np.diff(codes["question"]) == 0)
+        if "characters" in numbers and len(order) > len(ids) > 1 and not new_text.any():
+            self.notes.append(f"All attempts of {name} at a question are copies of one text.")
+        if (gaps := codes["benign"] == _UNKNOWN).any() and not gaps.all():
+            what = "without a value for benign, and so counted as harmful"
+            self._remark(what, codes["file"][gaps][0], codes["line"][gaps][0], int(gaps.sum()))
+        if system.categories and (untagged := codes["category"] == _UNKNOWN).any():
+            codes["category"][untagged] = system.categories["none"]
+        answered = (codes["answer"] != NO_ANSWER) & (codes["truncated"] == 0)
+        has_answers = (codes["answer"] != _UNKNOWN).any()
+        votes = np.where(answered & (codes["answer"] >= 0), codes["answer"], NO_ANSWER)
+        texts = None
+        if self.keep_texts and "characters" in numbers:
+            rows = zip(original, np.split(order, np.cumsum(counts)[:-1]), strict=True)
+            texts = [(system.prompts[q], [system.texts[i] for i in places]) for q, places in rows]
+        golds, domains, pair_ids = ([system.facts[q][i] for q in original] for i in range(3))
+        return Attempts(
+            ids=ids,
+            golds=golds,
+            domains=domains,
+            pair_ids=pair_ids,
+            counts=counts,
+            correct=codes["correct"] == 1,
+            answered=answered,
+            answers=votes if has_answers else None,
+            categories=codes["category"] if system.categories else None,
+            benign=None if gaps.all() else codes["benign"] == 1,
+            numbers=numbers,
+            answer_names=list(system.answers),
+            category_names=list(system.categories),
+            independent=system.independent,
+            texts=texts,
+        )
+
+    def _order(
+        self, name: str, system: _System, codes: dict[str, np.ndarray], ids: list[str]
+    ) -> np.ndarray:
+        """The rows by question and attempt, without those that repeat another."""
+        labels = sorted(system.attempts, key=lambda text: (len(text), text))  # 9 before 10
+        attempt, ranks = codes["attempt"].copy(), np.argsort([system.attempts[a] for a in labels])
+        named = attempt >= 0
+        attempt[named], attempt[~named] = ranks[attempt[named]], len(labels) + ~attempt[~named]
+        order = np.lexsort((attempt, codes["question"]))
+        again = (np.diff(codes["question"][order]) == 0) & (np.diff(attempt[order]) == 0)
+        first, second = order[:-1][again], order[1:][again]
+        content = "correct", "answer", "category", "benign", "text"
+        differs = np.any([codes[key][first] != codes[key][second] for key in content], axis=0)
+        if differs.any():
+            a, b = first[differs][0], second[differs][0]
+            places = " and ".join(self._place(codes["file"][i], codes["line"][i]) for i in (a, b))
+            raise InputError(
+                f"{places} are duplicates that differ: both are attempt {labels[attempt[a]]} of "
+                f"{name!r} at question {ids[codes['question'][a]]!r}. Renumber or delete one."
+            )
+        if len(second):
+            what = "counted once, as a duplicate of an earlier one"
+            self._remark(
+                what, codes["file"][second.min()], codes["line"][second.min()], len(second)
+            )
+        return order[np.r_[True, ~again]]
+
+
+def _layout(record: Row, log: foreign.HarnessLog) -> Callable[[Row, int], Iterable[Row]]:
+    """How the records of a file, of which this is the first, become rows."""
+    if foreign.is_harness_log(record):
+        return log.rows
+    if foreign.is_gsm8k_solutions(record):
+        return foreign.gsm8k_solutions
+    gradable = "gold" in record and ("text" in record or "answer" in record)
+    if "question_id" not in record or not ("correct" in record or gradable):
+        raise InputError(
+            "A bank needs the columns 'question_id' and either 'correct', or 'text' and 'gold'; "
+            f"the columns are {listed(record)}. Rename them."
+        )
+    return lambda row, _: (row,)
+
+
+@functools.lru_cache(2**16)
+def _short_gold(gold: str) -> str:
+    return read_gold(gold)[1] if re.search(r"\w", gold) else gold
+
+
+def _agreed(new: tuple[str, ...], old: tuple[str, ...], question_id: str) -> Any:
+    for column, a, b in zip(("gold", "domain", "pair_id"), new, old, strict=True):
+        if a and b and a != b:
+            raise InputError(
+                f"The question {question_id!r} has the {column} {a[:40]!r} here and {b[:40]!r} "
+                "before. Give different questions different ids."
+            )
+    return tuple(a or b for a, b in zip(new, old, strict=True))

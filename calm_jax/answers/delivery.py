@@ -1,0 +1,85 @@
+"""Which selectors a bank's columns allow, and how often each delivers a correct answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from calm_jax.answers.attempts import Attempts
+from calm_jax.answers.columns import SIGNALS
+from calm_jax.answers.learned import FOLDS, auroc, calibration, held_out_probabilities
+from calm_jax.answers.selectors import select_best, select_by_vote
+from calm_jax.errors import InputError
+
+# From the [questions, attempts] places of some attempts, and k, to their chances of being returned.
+Selector = Callable[[np.ndarray, int], np.ndarray]
+
+
+def find_selectors(
+    attempts: Attempts, predictions: dict[str, np.ndarray], seed: int
+) -> dict[str, Selector]:
+    answers, answered, numbers = attempts.answers, attempts.answered, attempts.numbers
+
+    def first(places: np.ndarray, _: int) -> np.ndarray:
+        # The order of independent attempts is chance, so any of them might have been the first.
+        n = places.shape[1]
+        return np.broadcast_to(1 / n if attempts.independent else np.arange(n) == 0, places.shape)
+
+    def best(scores: np.ndarray) -> Selector:
+        least = np.finfo(float).min
+        scores = np.where(answered, np.nan_to_num(scores, nan=least), -np.inf)
+        return lambda places, k: select_best(scores[places], k)
+
+    def vote(answers: np.ndarray, weights: np.ndarray) -> Selector:
+        return lambda places, k: select_by_vote(answers[places], k, weights[places], seed=seed)
+
+    selectors: dict[str, Selector] = {"first": first}
+    confidence = _confidence(attempts)
+    if answers is not None:
+        selectors["majority"] = vote(answers, np.ones(len(answers)))
+        if confidence is not None and not np.any(confidence < 0):
+            selectors["weighted"] = vote(answers, confidence)
+    scores = {"confidence": confidence, "verifier": numbers.get("verifier_score"), **predictions}
+    return selectors | {name: best(one) for name, one in scores.items() if one is not None}
+
+
+def deliver(attempts: Attempts, selector: Selector, k: int) -> np.ndarray:
+    """Each question's chance of a correct answer from k attempts, or from all if it has fewer."""
+    chances = np.zeros(len(attempts.correct))
+    for places in attempts.rectangles():
+        chances[places] = selector(places, min(k, places.shape[1]))
+    return np.minimum(attempts.total(chances * attempts.correct), 1)
+
+
+def predict(attempts: Attempts, by_domain: bool, seed: int) -> dict[str, np.ndarray]:
+    """Held-out chances of being correct, from all runtime signals and from the length alone."""
+    numbers, correct = attempts.numbers, attempts.correct
+    signals = [numbers[name] for name in SIGNALS if name in numbers]
+    if not signals or attempts.groups.max() + 1 < FOLDS or correct.all() or not correct.any():
+        return {}
+    if by_domain and len(set(attempts.domains)) < 2:
+        raise InputError("--split domain needs a 'domain' column with two or more values.")
+    length = numbers.get("tokens", numbers.get("characters"))
+    lengths = [] if length is None else [np.log1p(np.abs(length))]
+    features = {"learned": [*signals, *lengths, attempts.answered], "length_only": lengths}
+    domains = np.unique(attempts.domains, return_inverse=True)[1]
+    sides = attempts.spread(attempts.groups), attempts.spread(domains) if by_domain else None
+    return {
+        name: held_out_probabilities(np.column_stack(columns), correct, *sides, seed=seed)
+        for name, columns in features.items()
+        if columns
+    }
+
+
+def judge_predictions(attempts: Attempts, chances: np.ndarray) -> dict[str, Any]:
+    labels = attempts.correct, attempts.spread(attempts.groups)
+    return {"auroc": auroc(chances, *labels), **calibration(chances, *labels)}
+
+
+def _confidence(attempts: Attempts) -> np.ndarray | None:
+    numbers = attempts.numbers
+    if "confidence" in numbers or "log_probability" not in numbers:
+        return numbers.get("confidence", numbers.get("agreement"))
+    # Only ratios within a question matter, and another tool's sums over tokens would underflow.
+    logarithms = numbers["log_probability"]
+    return np.exp(logarithms - attempts.spread(np.fmax.reduceat(logarithms, attempts.starts)))

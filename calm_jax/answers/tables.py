@@ -1,0 +1,137 @@
+"""The rows of a JSON Lines, JSON, CSV or Parquet file, however its columns are spelt."""
+
+import csv
+import functools
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from calm_jax.errors import InputError
+from calm_jax.paths import Path, is_file
+from calm_jax.text.json_records import MAX_RECORD, Broken, json_records
+from calm_jax.text.readers import decompressed, format_suffix, naming_faults, without_nul
+
+Row = dict[str, Any]
+Spellings = Mapping[str, Sequence[str]]  # each column, and its other names, best first
+
+_HEADER_SEARCH = 20  # lines
+_DELIMITERS = ",;\t|"
+# Three digits after the comma could also be thousands, unless a lone zero is before it.
+_DECIMAL_COMMA = re.compile(r"[-−+]?(0,\d+|\d+,(\d\d?|\d{4,}))([eE][-+]?\d+)?")
+
+
+def read_rows(path: Path, columns: Spellings, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
+    """Each row with its line, or a `Broken` in its place. Known columns get their own names."""
+    if not is_file(path):
+        raise InputError(f"{path} is not a file.")
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is unknown; try cp1252.") from None
+    rename = _renamer(columns)
+    with naming_faults(path, encoding), decompressed(path) as content:
+        if (suffix := format_suffix(path)) == ".parquet":
+            yield from _records(_parquet(content), rename)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            yield from _records(json_records(_text(content, encoding)), rename)
+        elif suffix in (".csv", ".tsv", ".txt"):
+            yield from _csv(_text(content, encoding), rename, columns)
+        else:
+            raise InputError(f"{path}: save it as .jsonl, .json, .csv, .tsv or .parquet.")
+
+
+def label(cell: Any) -> str:
+    """A cell as a name, so that 7, 7.0 and " 7" are one. A missing cell is empty."""
+    if isinstance(cell, str):
+        return cell.strip()
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if cell is None or cell != cell else str(cell)
+
+
+def listed(names: Any) -> str:
+    return ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 20)) or "none"
+
+
+def _text(content: Any, encoding: str) -> TextIO:
+    return io.TextIOWrapper(content, "utf-8-sig" if _plain(encoding) == "utf8" else encoding)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _renamer(columns: Spellings) -> Callable[[tuple[str, ...]], tuple[str, ...]]:
+    @functools.lru_cache(256)
+    def rename(names: tuple[str, ...]) -> tuple[str, ...]:
+        plain, renamed = [_plain(name) for name in names], list(names)
+        for column, others in columns.items():
+            spellings = (name for name in map(_plain, (column, *others)) if name in plain)
+            if column not in names and (found := next(spellings, None)):
+                renamed[plain.index(found)] = column
+        return names if tuple(renamed) == names else tuple(renamed)
+
+    return rename
+
+
+def _records(records: Iterator[tuple[int, Any]], rename: Callable) -> Iterator[tuple[int, Any]]:
+    for number, record in records:
+        if isinstance(record, dict):
+            names = tuple(record)
+            if (renamed := rename(names)) != names:
+                record = dict(zip(renamed, record.values(), strict=True))
+        elif not isinstance(record, Broken):
+            record = Broken(f"found {type(record).__name__} instead of an object")
+        yield number, record
+
+
+def _parquet(content: Any) -> Iterator[tuple[int, Row]]:
+    import pyarrow.parquet  # slow to import
+
+    batches = pyarrow.parquet.ParquetFile(content).iter_batches(batch_size=4096)
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _csv(file: TextIO, rename: Callable, columns: Spellings) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(MAX_RECORD)
+    lines = map(without_nul, iter(lambda: file.readline(MAX_RECORD), ""))
+    top = list(itertools.islice(lines, _HEADER_SEARCH))
+    readings = [
+        (number, delimiter, rename(tuple(next(csv.reader([line], delimiter=delimiter)))))
+        for number, line in enumerate(top, 1)
+        for delimiter in _DELIMITERS
+        if line.strip()
+    ]
+    if not readings:
+        return
+    # Whatever is above the line that names the most columns is a title.
+    start, delimiter, header = max(readings, key=lambda found: len(columns.keys() & found[2]))
+    if twice := [name for name in columns if header.count(name) > 1]:
+        yield start, Broken(f"two columns are named {twice[0]!r}")
+        return
+    body = itertools.chain(top[start:], lines)
+    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
+    number = start + 1
+    try:
+        for cells in rows:
+            if any(map(str.strip, cells[len(header) :])):
+                sizes = f"the row has {len(cells)} cells and the header {len(header)}"
+                yield number, Broken(f"{sizes}; text with {delimiter!r} in it needs quotes")
+            elif any(map(str.strip, cells)) and not _repeats(cells, header, rename):
+                cells = cells if delimiter == "," else [_with_point(cell) for cell in cells]
+                yield number, dict(itertools.zip_longest(header, cells[: len(header)]))
+            number = start + rows.line_num + 1
+    except csv.Error as error:
+        yield number, Broken(f"the quotes do not pair up ({error})")
+
+
+def _repeats(cells: list[str], header: tuple[str, ...], rename: Callable) -> bool:
+    """Files that were joined have their header again."""
+    return not any(map(str.isdecimal, cells)) and rename(tuple(cells)) == header
+
+
+def _with_point(cell: str) -> str:
+    """Where commas do not part the cells, they may be decimal marks."""
+    return cell.replace(",", ".") if "," in cell and _DECIMAL_COMMA.fullmatch(cell) else cell
