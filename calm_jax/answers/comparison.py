@@ -1,7 +1,6 @@
 """Systems against each other, and one problem's statements against each other, in pairs."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -42,7 +41,7 @@ def choose_pairs(names: Sequence[str], baseline: str | None = None) -> list[tupl
 def shared_questions(systems: Sequence[Attempts]) -> list[np.ndarray]:
     """Each system's places of the questions that all have. An id with two golds is no match."""
     indexes = [{name: place for place, name in enumerate(one.ids)} for one in systems]
-    shared = sorted(functools.reduce(set.intersection, map(set, indexes)))
+    shared = sorted(set(indexes[0]).intersection(*indexes[1:]))
     places = [np.array([index[name] for name in shared], int) for index in indexes]
     golds = ([one.golds[i] for i in found] for one, found in zip(systems, places, strict=True))
     same = np.array([len({*given} - {""}) < 2 for given in zip(*golds, strict=True)], bool)

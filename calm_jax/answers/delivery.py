@@ -1,13 +1,19 @@
 """Which selectors a bank's columns allow, and how often each delivers a correct answer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from calm_jax.answers.attempts import Attempts
 from calm_jax.answers.columns import SIGNALS
-from calm_jax.answers.learned import FOLDS, auroc, calibration, held_out_probabilities
+from calm_jax.answers.learned import (
+    FOLDS,
+    auroc,
+    calibration,
+    held_out_probabilities,
+    held_out_splits,
+)
 from calm_jax.answers.selectors import select_best, select_by_vote
 from calm_jax.errors import InputError
 
@@ -51,8 +57,13 @@ def deliver(attempts: Attempts, selector: Selector, k: int) -> np.ndarray:
     return np.minimum(attempts.total(chances * attempts.correct), 1)
 
 
-def predict(attempts: Attempts, by_domain: bool, seed: int) -> dict[str, np.ndarray]:
-    """Held-out chances of being correct, from all runtime signals and from the length alone."""
+class Prediction(NamedTuple):
+    chances: np.ndarray  # of each attempt's being correct
+    quality: dict[str, Any]
+
+
+def predict(attempts: Attempts, by_domain: bool, seed: int) -> dict[str, Prediction]:
+    """From all runtime signals, and as a baseline from the length alone."""
     numbers, correct = attempts.numbers, attempts.correct
     signals = [numbers[name] for name in SIGNALS if name in numbers]
     if not signals or attempts.groups.max() + 1 < FOLDS or correct.all() or not correct.any():
@@ -62,18 +73,27 @@ def predict(attempts: Attempts, by_domain: bool, seed: int) -> dict[str, np.ndar
     length = numbers.get("tokens", numbers.get("characters"))
     lengths = [] if length is None else [np.log1p(np.abs(length))]
     features = {"learned": [*signals, *lengths, attempts.answered], "length_only": lengths}
-    domains = np.unique(attempts.domains, return_inverse=True)[1]
-    sides = attempts.spread(attempts.groups), attempts.spread(domains) if by_domain else None
-    return {
-        name: held_out_probabilities(np.column_stack(columns), correct, *sides, seed=seed)
-        for name, columns in features.items()
-        if columns
-    }
+    questions, domains = attempts.spread(attempts.groups), None
+    if by_domain:
+        domains = attempts.spread(np.unique(attempts.domains, return_inverse=True)[1])
+    tests = [test for _, test in held_out_splits(questions, domains, seed=seed)]
+
+    def fit(columns: list[np.ndarray]) -> Prediction:
+        table = np.column_stack(columns)
+        chances = held_out_probabilities(table, correct, questions, domains, seed=seed)
+        area = auroc(_ranks_within(tests, chances), correct, questions)
+        return Prediction(chances, {"auroc": area, **calibration(chances, correct, questions)})
+
+    return {name: fit(columns) for name, columns in features.items() if columns}
 
 
-def judge_predictions(attempts: Attempts, chances: np.ndarray) -> dict[str, Any]:
-    labels = attempts.correct, attempts.spread(attempts.groups)
-    return {"auroc": auroc(chances, *labels), **calibration(chances, *labels)}
+def _ranks_within(folds: list[np.ndarray], scores: np.ndarray) -> np.ndarray:
+    """An easy fold is predicted from harder ones, so pooled scores would seem worse than chance."""
+    ranks = np.empty(len(scores))
+    for fold in folds:
+        _, level, ties = np.unique(scores[fold], return_inverse=True, return_counts=True)
+        ranks[fold] = (np.cumsum(ties) - ties / 2)[level] / len(level)
+    return ranks
 
 
 def _confidence(attempts: Attempts) -> np.ndarray | None:

@@ -127,7 +127,9 @@ def _value(found: re.Match[str] | None) -> str | None:
 @functools.lru_cache(2**16)
 def _lowest_terms(*groups: str | None) -> str | None:
     part = dict(zip(_NUMBER.groupindex, groups, strict=True))
-    above, below = part["short"] or (part["above"] or part["parts"], part["below"] or part["of"])  # type: ignore[misc]
+    above, below = part["above"] or part["parts"], part["below"] or part["of"]
+    if short := part["short"]:
+        above, below = short[0], short[1]
     if part["plain"]:
         above, below = part["plain"].replace(",", "") + (part["exponent"] or ""), part["divisor"]
     if not (divisor := Fraction(Decimal(below or 1))):

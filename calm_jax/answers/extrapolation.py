@@ -16,7 +16,9 @@ class Extrapolation:
     bootstrap over questions that fits the prior anew for each draw.
     """
 
-    def __init__(self, correct: np.ndarray, attempts: np.ndarray, prior: Prior | None, seed: int):
+    def __init__(
+        self, correct: np.ndarray, attempts: np.ndarray, prior: Prior | None, seed: int
+    ) -> None:
         (correct, attempts), kind = distinct(correct, attempts)
         questions, typical = np.bincount(kind), int(np.median(attempts[kind]))
         # As in `average`, half a question is added that is never solved, and half that always is.

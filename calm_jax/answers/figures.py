@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from calm_jax.answers.attempts import Attempts
-from calm_jax.answers.delivery import deliver, find_selectors, judge_predictions, predict
+from calm_jax.answers.delivery import deliver, find_selectors, predict
 from calm_jax.answers.extrapolation import Extrapolation
 from calm_jax.answers.intervals import Estimate, Z, average
 from calm_jax.answers.posterior import UNIFORM, Prior, beta_posterior, dirichlet_posterior
@@ -109,8 +109,8 @@ class Figures:
             for name, figure in {**figures, "tail_pass_at_k": tail}.items():
                 self._put((name, str(k)), figure)
         self.notes.append(
-            "For {}, k = {} is an extrapolation: {:,} of {:,} questions have fewer than {} attempts, "
-            "and are predicted from the {} prior Beta({:.3g}, {:.3g}).".format(
+            "For {}, k = {} is an extrapolation: {:,} of {:,} questions have fewer than {} "
+            "attempts, and are predicted from the {} prior Beta({:.3g}, {:.3g}).".format(
                 self.name,
                 ", ".join(map(str, beyond)),
                 np.sum(attempts.counts < beyond[-1]),
@@ -164,7 +164,7 @@ class Figures:
                 self._add_breakdown("categories", [names[topic] for topic in topics])
                 codes = None
         if codes is None:
-            if attempts.answers is None and attempts.answered.all() and not rubric:
+            if not rubric:
                 return [], None
             names = ["correct", "wrong", "unanswered"]
             codes = np.where(attempts.correct, 0, np.where(attempts.answered, 1, 2))
@@ -177,9 +177,10 @@ class Figures:
 
     def _add_selectors(self) -> None:
         attempts, settings = self.attempts, self.settings
-        predictions = predict(attempts, settings.split_by_domain, settings.seed)
-        for name, chances in predictions.items():
-            self._put(("predictors", name), judge_predictions(attempts, chances))
+        predictions = {}
+        for name, prediction in predict(attempts, settings.split_by_domain, settings.seed).items():
+            predictions[name] = prediction.chances
+            self._put(("predictors", name), prediction.quality)
         self.tree["delivered"] = {}
         ks = [k for k in self.ks if k <= self.most and attempts.independent]
         for name, selector in find_selectors(attempts, predictions, settings.seed).items():

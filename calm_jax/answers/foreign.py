@@ -86,7 +86,7 @@ class HarnessLog:
         name = self.metric or label(next(iter(names), ""))
         if record.get(name) not in (0, 1):
             raise InputError(
-                f"The metric {name!r} is not 0 or 1 here. Choose among {listed(names)} with --metric."
+                f"The metric {name!r} is not 0 or 1 here. Give --metric one of {listed(names)}."
             )
         return bool(record[name])
 

@@ -13,7 +13,7 @@ from calm_jax.errors import InputError
 
 
 def bradley_terry(correct: ArrayLike, groups: ArrayLike | None = None) -> list[Estimate]:
-    """Strengths that explain who wins. A win is to be right on an attempt where another is wrong."""
+    """Strengths that explain the wins: attempts that one system gets right and another wrong."""
     from scorio import rank  # slow to import
 
     correct = _verdicts(correct)

@@ -67,7 +67,7 @@ def system_tables(figures: Figures) -> Iterator[Table]:
 
 
 def comparison_tables(scores: Scores) -> Iterator[Table]:
-    tolerance = f"tolerance {100 * scores.settings.tolerance:g} points"
+    tolerance = f"tolerance ±{100 * scores.settings.tolerance:g}"
     for one in scores.pairs:
         title = "{system}: {first} less {second}, on {questions:,} pairs".format(**one)
         yield Table(f"{title}, {tolerance}", _differences(one))
@@ -111,8 +111,8 @@ def _differences(comparison: dict[str, Any]) -> list[list[str]]:
     differences, first, second = (comparison[key] for key in ("differences", "first", "second"))
     ks = [int(key.rpartition("/")[2]) for key in differences if key.startswith("delivered/")]
     k, shown = max(ks, default=0), {"accuracy": "Accuracy"}
-    for key in differences:
-        *_, name, last = "", *key.split("/")
+    for key in (key for key in differences if "/" in key):
+        name, last = key.split("/")[-2:]
         if k > 1 and last == str(k) and name != "first":
             shown[key] = f"{NAMES[name]}, k = {k}"
         elif k < 2 and name == "delivered_from_all" and last != "first":

@@ -78,7 +78,7 @@ class Task:
 
 
 def open_task(
-    name: PathLike,
+    task: PathLike,
     questions: int | None = None,
     *,
     seed: int = 0,
@@ -88,7 +88,7 @@ def open_task(
     grader: str | None = None,
     encoding: str = "utf-8",
 ) -> Task:
-    """The first `questions` of "addition", "lookup", "math-physics", "gsm8k" or a file.
+    """The first `questions` of the `task` "addition", "lookup", "math-physics", "gsm8k" or a file.
 
     `seed` chooses generated questions, and the `shots` examples from the file `examples`. Without
     that file, a task's own file gives up its last questions as examples.
@@ -97,7 +97,7 @@ def open_task(
     >>> task.prompt(task.questions[0]).count("Question: What is")
     2
     """
-    name = str(name)
+    name = str(task)
     if style not in STYLES:
         raise InputError(f"A prompt's style is {' or '.join(STYLES)}, not {style}.")
     if shots is None:
@@ -159,6 +159,6 @@ def _download_gsm8k(split: str) -> Path:
         return Path(huggingface_hub.hf_hub_download("openai/gsm8k", file, repo_type="dataset"))
     except Exception as error:  # its errors share no base class
         raise InputError(
-            f"Hugging Face does not give openai/gsm8k: {' '.join(str(error).split())[:200]}\nName a "
-            "copy of its test.jsonl instead, from github.com/openai/grade-school-math."
+            f"Hugging Face does not give openai/gsm8k: {' '.join(str(error).split())[:200]}\n"
+            "Name a copy of its test.jsonl instead, from github.com/openai/grade-school-math."
         ) from None

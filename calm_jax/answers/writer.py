@@ -81,14 +81,14 @@ class BankWriter:
 
 @contextlib.contextmanager
 def write_bank(
-    path: PathLike, settings: Mapping[str, Any], questions: Iterable[Question] = ()
+    out: PathLike, settings: Mapping[str, Any], questions: Iterable[Question] = ()
 ) -> Iterator[BankWriter]:
     """Opens a new bank, or one that was begun with the same `settings` and `questions`.
 
     `settings` is all that decides an attempt. Leave out the shard and the numbers of questions and
     attempts, so that shards can be scored together and a bank can grow.
     """
-    path = as_path(path)
+    path = as_path(out)
     if is_remote(path) or is_folder(path) or path.suffix != ".jsonl":
         raise InputError(f"A bank is appended to, so give --out a local .jsonl file, not {path}.")
     settings = json.loads(json.dumps(dict(settings), sort_keys=True))
