@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,7 +16,20 @@ from calm_jax.progress import progress
 Verifier = Callable[[str, list[str]], Sequence[float]]
 
 
-def open_verifier(name: str) -> Verifier:
+@runtime_checkable
+class Compiles(Protocol):
+    """A `Verifier` with work to do once, which is no part of an attempt's cost."""
+
+    def compile(self, question: str, texts: list[str]) -> None: ...
+
+
+def names_function(name: str) -> bool:
+    """Whether `name` is FILE.py:NAME or module:NAME, and so not a model."""
+    source, _, attribute = name.rpartition(":")
+    return name.endswith(".py") or (bool(source) and attribute.isidentifier())
+
+
+def function_verifier(name: str) -> Verifier:
     """From a user's `function(question, text)`, which returns more for a better attempt."""
     function = open_function(name)
     return lambda question, texts: [function(question, text) for text in texts]
@@ -29,13 +43,20 @@ def verify(attempts: Attempts, verifier: Verifier) -> Attempts:
     with progress("Verifying", len(attempts.ids)) as advance:
         for start, (question, texts) in zip(attempts.starts, attempts.texts, strict=True):
             if len(places := np.flatnonzero(attempts.answered[start : start + len(texts)])):
-                began = time.perf_counter()
-                result = verifier(question, [texts[place] for place in places])
-                scores[start + places] = _scores(result, len(places))
-                seconds[start + places] = (time.perf_counter() - began) / len(places)
+                chosen = [texts[place] for place in places]
+                scores[start + places], seconds[start + places] = timed(verifier, question, chosen)
             advance(1)
     added = {"verifier_score": scores, "verifier_seconds": seconds}
     return dataclasses.replace(attempts, numbers=attempts.numbers | added)
+
+
+def timed(verifier: Verifier, question: str, texts: list[str]) -> tuple[list[float], float]:
+    """The scores, and the seconds that each took."""
+    if isinstance(verifier, Compiles):
+        verifier.compile(question, texts)
+    began = time.perf_counter()
+    scores = _scores(verifier(question, texts), len(texts))
+    return scores, (time.perf_counter() - began) / len(texts)
 
 
 def _scores(result: Sequence[float], count: int) -> list[float]:

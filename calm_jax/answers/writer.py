@@ -79,6 +79,12 @@ class BankWriter:
         self.done |= keys
 
 
+def bank_path(out: PathLike) -> Path:
+    if is_remote(path := as_path(out)) or is_folder(path) or path.suffix != ".jsonl":
+        raise InputError(f"A bank is appended to, so give --out a local .jsonl file, not {path}.")
+    return path
+
+
 @contextlib.contextmanager
 def write_bank(
     out: PathLike, settings: Mapping[str, Any], questions: Iterable[Question] = ()
@@ -88,9 +94,7 @@ def write_bank(
     `settings` is all that decides an attempt. Leave out the shard and the numbers of questions and
     attempts, so that shards can be scored together and a bank can grow.
     """
-    path = as_path(out)
-    if is_remote(path) or is_folder(path) or path.suffix != ".jsonl":
-        raise InputError(f"A bank is appended to, so give --out a local .jsonl file, not {path}.")
+    path = bank_path(out)
     settings = json.loads(json.dumps(dict(settings), sort_keys=True))
     fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
     record = Manifest(f"{path.name}.settings", FORMAT_VERSION)

@@ -16,6 +16,7 @@ from calm_jax.cli import (
     plan,
     prepare,
     quickstart,
+    sample,
     score,
     sweep,
     train,
@@ -41,6 +42,7 @@ app.command("generate")(generate.command)
 app.command("export")(export.command)
 app.command("allocate")(allocate.command)
 app.command("sweep")(sweep.command)
+app.command("sample")(sample.command)
 app.command("score")(score.command)
 app.add_typer(bench.app, name="bench")
 app.command("doctor")(doctor.command)

@@ -29,29 +29,17 @@ def command(
         list[str], Option(metavar="TEXT", help="May be repeated. Repeats are independent attempts.")
     ],
     max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="Unless EOS comes first.")] = 64,
-    temperature: Annotated[
-        str,
-        Option(metavar="T", help="Such as 0.7 or 1/3. 0 is the likeliest; CALM's is at most 1."),
-    ] = "1",
-    candidates: Annotated[
-        int | None,
-        Option(
-            metavar="N", help="CALM's draws for a block below T = 1: 200, or 4096 with --exact."
-        ),
-    ] = None,
-    exact: Annotated[
-        bool,
-        Option("--exact", help="Give CALM the exact sampler, with --candidates as its budget."),
-    ] = False,
-    top_k: Annotated[int | None, Option(metavar="N", help="For a token model.")] = None,
-    top_p: Annotated[float, Option(metavar="P", help="For a token model.")] = 1.0,
+    temperature: options.Temperature = "1",
+    candidates: options.Candidates = None,
+    exact: options.Exact = False,
+    top_k: options.TopK = None,
+    top_p: options.TopP = 1.0,
+    semantic: options.Semantic = None,
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")
     ] = None,
     chat: options.Chat = False,
-    truncate: Annotated[
-        bool, Option("--truncate", help="Drop the start of a prompt that exceeds the context.")
-    ] = False,
+    truncate: options.Truncate = False,
     sampling_steps: options.SamplingSteps = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Prompts at a time.")] = 16,
     kv: options.Kv = "exact",
@@ -89,6 +77,7 @@ def command(
             exact=exact,
             top_k=top_k,
             top_p=top_p,
+            semantic=semantic,
             stop=stop or (),
             chat=chat,
             truncate=truncate,
@@ -107,7 +96,7 @@ def command(
     cost += f", {show_bytes(result.cache_bytes)} of cache"
     cost += f", {result.restarts:,} restarts for lack of pages" if result.restarts else ""
     stderr.print(f"{result.tokens_per_second:,.0f} tokens/s{cost}", style="dim")
-    if fallbacks:
+    if fallbacks and not semantic:
         budget = Sampler(candidates=candidates, exact=exact).budget
         cause = "the exact sampler used up its" if exact else "too few matched among the"
         warn(

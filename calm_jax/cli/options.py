@@ -62,6 +62,32 @@ Chat = Annotated[
 SamplingSteps = Annotated[
     int | None, Option(metavar="N", help="For a flow or diffusion head. By default as stored.")
 ]
+Temperature = Annotated[
+    str, Option(metavar="T", help="Such as 0.7 or 1/3. 0 is the likeliest; CALM's is at most 1.")
+]
+Candidates = Annotated[
+    int | None,
+    Option(metavar="N", help="CALM's draws for a block below T = 1: 200, or 4096 with --exact."),
+]
+Exact = Annotated[
+    bool, Option("--exact", help="Give CALM the exact sampler, with --candidates as its budget.")
+]
+TopK = Annotated[int | None, Option(metavar="N", help="For a token model.")]
+TopP = Annotated[float, Option(metavar="P", help="For a token model.")]
+Semantic = Annotated[
+    int | None,
+    Option(metavar="N", help="Semantic Sampling over N neighbours, such as 8. For a token model."),
+]
+Truncate = Annotated[
+    bool, Option("--truncate", help="Drop the start of a prompt that exceeds the context.")
+]
+Verifier = Annotated[
+    str | None,
+    Option(
+        metavar="MODEL|FILE.py:NAME",
+        help="Score each attempt by a token model's yes or no, or by f(question, text).",
+    ),
+]
 RunSeed = Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")]
 Distributed = Annotated[
     bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")

@@ -32,9 +32,7 @@ def command(
         str | None,
         Option(help="Grade anew: auto, number, choice, exact, or FILE.py:NAME for f(text, gold)."),
     ] = None,
-    verifier: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="Select by the highest f(question, text).")
-    ] = None,
+    verifier: options.Verifier = None,
     split: Annotated[Split, Option(help="What the learned selector holds out.")] = Split.question,
     tolerance: Annotated[
         float, Option(metavar="RATE", help="A smaller difference does not matter.")
@@ -72,9 +70,9 @@ def command(
     from calm_jax.answers.banks import read_banks
     from calm_jax.answers.figures import ScoreSettings
     from calm_jax.answers.scoring import score_banks
-    from calm_jax.answers.verifier import open_verifier
     from calm_jax.paths import as_path
     from calm_jax.progress import warn
+    from calm_jax.study.verifiers import open_verifier
 
     if report and not report.lower().endswith((".html", ".htm")):
         raise InputError(f"--report writes a page, so end {report} in .html.")

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -40,6 +41,7 @@ def generate(
     exact: bool = False,
     top_k: int | None = None,
     top_p: float = 1.0,
+    semantic: int | None = None,
     stop: str | Sequence[str] = (),
     chat: bool = False,
     truncate: bool = False,
@@ -61,6 +63,8 @@ def generate(
         exact: Whether CALM uses `sample_exact` and not `sample_batch`. Logits need neither.
         top_k: A token model draws among this many likeliest tokens.
         top_p: And then among the fewest that hold this share of the probability.
+        semantic: Semantic Sampling, in which each of those tokens is weighed together with its
+            nearest embeddings, this many with its own. `top_k` is then 20 by default.
         chat: Whether each prompt is a user's message, for the tokenizer's chat template.
         truncate: Whether a prompt that is too long loses its start instead of being refused.
         batch_size: How many sequences decode together. One that ends makes way for the next.
@@ -72,7 +76,12 @@ def generate(
     if isinstance(model, Autoencoder):
         raise InputError("This model is an autoencoder, which continues nothing.")
     sampler = Sampler(
-        temperature=temperature, candidates=candidates, exact=exact, top_k=top_k, top_p=top_p
+        temperature=temperature,
+        candidates=candidates,
+        exact=exact,
+        top_k=top_k,
+        top_p=top_p,
+        semantic=semantic,
     )
     sampler.check(model)
     prompts, stop = ([x] if isinstance(x, str) else x for x in (prompts, stop))
@@ -81,10 +90,10 @@ def generate(
     if "" in stop:
         raise InputError("A stop string cannot be empty.")
     encoded = [(tokenizer.encode_chat if chat else tokenizer.encode)(p) for p in prompts]
-    rows = [_fit(model, tokenizer, ids, max_new_tokens, truncate) for ids in encoded]
+    rows = [fit_prompt(model, tokenizer, ids, max_new_tokens, truncate) for ids in encoded]
     requests = list(map(Request, rows, _keys(seed, encoded)))
     scheduler = Scheduler(
-        model,
+        sampler.equip(model, tokenizer),
         requests,
         loop.Rules(sampler, tokenizer.stops),
         new_blocks=-(-max_new_tokens // model.block_size),
@@ -106,7 +115,7 @@ def generate(
     return Generation(outputs, speed, scheduler.cache_bytes, scheduler.restarts)
 
 
-def _fit(
+def fit_prompt(
     model: LanguageModel, tokenizer: Tokenizer, ids: list[int], new_tokens: int, truncate: bool
 ) -> tuple[int, ...]:
     """The prompt as whole blocks, filled up on the left, with room for the new tokens."""
@@ -124,10 +133,17 @@ def _fit(
     return (tokenizer.filler(model.packing),) * (-len(ids) % size) + tuple(ids)
 
 
+def attempt_key(seed: int, prompt: list[int], repeat: int) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(f"{seed} {repeat} {prompt}".encode()).digest()[:8], "<u4")
+
+
 def _keys(seed: int, prompts: list[list[int]]) -> np.ndarray:
-    repeats: collections.Counter[str] = collections.Counter()
-    digests = []
-    for prompt in map(str, prompts):
-        digests.append(hashlib.sha256(f"{seed} {repeats[prompt]} {prompt}".encode()).digest()[:8])
-        repeats[prompt] += 1
-    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+    return np.stack(
+        [attempt_key(seed, *both) for both in zip(prompts, repeats(prompts), strict=True)]
+    )
+
+
+def repeats(prompts: list[list[int]]) -> list[int]:
+    """How often each prompt came before."""
+    counters: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+    return [next(counters[tuple(prompt)]) for prompt in prompts]

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from calm_jax.decode.semantic import Neighbours, with_neighbours
 from calm_jax.decode.temperature import (
     Sample,
     order,
@@ -18,10 +20,13 @@ from calm_jax.decode.temperature import (
 )
 from calm_jax.errors import InputError
 from calm_jax.models.base import DrawsLazily, HasLogits, LanguageModel
+from calm_jax.text.tokenizer import Tokenizer
 
-MAX_CANDIDATES = 2**16
+MAX_CANDIDATES, MAX_NEIGHBOURS = 2**16, 256
 
 _CANDIDATES, _EXACT_BUDGET, _EXACT_CHUNK = 200, 4096, 32
+_SEMANTIC_TOP_K = 20
+_COLDEST = 1e-30  # dividing by a lower temperature would overflow
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,7 @@ class Sampler:
     exact: bool = False
     top_k: int | None = None
     top_p: float = 1.0
+    semantic: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -43,6 +49,10 @@ class Sampler:
             )
         if not 0 < self.top_p <= 1 or (self.top_k is not None and self.top_k < 1):
             raise InputError("--top-p is above 0 and at most 1, and --top-k is at least 1.")
+        if self.semantic is not None and not 1 <= self.semantic <= MAX_NEIGHBOURS:
+            raise InputError(
+                f"--semantic takes 1 to {MAX_NEIGHBOURS} neighbours, not {self.semantic}."
+            )
 
     @property
     def budget(self) -> int:
@@ -53,19 +63,26 @@ class Sampler:
         if isinstance(model, HasLogits):
             return
         order(self.temperature)
-        if self.top_k or self.top_p < 1:
+        if self.top_k or self.top_p < 1 or self.semantic:
             raise InputError(
-                "--top-k and --top-p need logits, which CALM does not have. Lower --temperature."
+                "--top-k, --top-p and --semantic need logits, which CALM does not have. Lower "
+                "--temperature."
             )
+
+    def equip(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+        """The model to call this sampler with."""
+        if self.semantic:
+            return with_neighbours(model, tokenizer.content_ids(), self.semantic)
+        return model
 
     def draws_at_once(self, model: LanguageModel) -> int:
         if isinstance(model, HasLogits) or self.temperature == 1:
             return 1
         return _EXACT_CHUNK if self.exact else self.budget
 
-    def __call__(
-        self, model: LanguageModel, hidden: Float[Array, "width"], key: PRNGKeyArray
-    ) -> Sample:
+    def __call__(self, model: Any, hidden: Float[Array, "width"], key: PRNGKeyArray) -> Sample:
+        if self.semantic:
+            return self._semantically(model.logits(hidden), model.neighbours, key)
         if isinstance(model, HasLogits):
             token = self._from_logits(model.logits(hidden), key)
             return Sample(token[None], jnp.int32(1), jnp.bool(False))
@@ -81,7 +98,7 @@ class Sampler:
 
     def _from_logits(self, logits: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
         """Temperature, then top-k, then top-p, in the order of `transformers`."""
-        if self.temperature < 1e-30:  # where dividing would overflow
+        if self.temperature < _COLDEST:
             return logits.argmax()
         weights = jnp.exp((logits - logits.max()) / self.temperature)
         if self.top_k and self.top_k < len(weights):
@@ -89,6 +106,20 @@ class Sampler:
         if self.top_p < 1:
             weights = jnp.where(weights >= _nucleus_floor(weights, self.top_p), weights, 0)
         return _weighted_choice(weights, key)
+
+    def _semantically(
+        self, logits: Float[Array, "vocab"], neighbours: Neighbours, key: PRNGKeyArray
+    ) -> Sample:
+        """Rescores what top-k and top-p keep, unless any of that is not a content token."""
+        is_greedy = self.temperature < _COLDEST
+        p = jnp.exp((logits - logits.max()) / (1 if is_greedy else self.temperature))
+        _, candidates = lax.top_k(logits, min(self.top_k or _SEMANTIC_TOP_K, len(logits)))
+        own = p[candidates]
+        kept = own >= _nucleus_floor(own, self.top_p) if self.top_p < 1 else own > 0
+        falls_back = jnp.any(kept & ~neighbours.is_content[candidates])
+        weights = jnp.where(falls_back, own, neighbours.scores(candidates, p)) * kept
+        choice = weights.argmax() if is_greedy else jax.random.categorical(key, jnp.log(weights))
+        return Sample(candidates[choice][None], jnp.int32(1), falls_back)
 
 
 def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Array:

@@ -20,7 +20,8 @@ class Output:
         text: Without special tokens, and without the stop string that ended it.
         tokens: Up to and including a final EOS, or the token that completes a stop string.
         draws: How many draws of the model its blocks were chosen from.
-        fallbacks: For how many of its blocks the draws matched too rarely for the temperature.
+        fallbacks: For how many of its blocks the draws matched too rarely for the temperature,
+            or Semantic Sampling gave way to the ordinary sampler.
     """
 
     text: str
@@ -39,7 +40,7 @@ class Transcript:
         prompts: list[list[int]],
         limit: int,
         stop: Sequence[str],
-        on_text: Callable[[int, str], None] | None,
+        on_text: Callable[[int, str], None] | None = None,
     ) -> None:
         self._tokenizer, self._prompts, self._limit, self._stop = tokenizer, prompts, limit, stop
         self._on_text, self._showing, self._shown = on_text, 0, 0

@@ -213,6 +213,16 @@ class Tokenizer:
         """The text of `ids`, without special tokens."""
         return self._inner.decode(list(ids))
 
+    def content_ids(self) -> list[int]:
+        """The tokens of ordinary text: all but the special and added ones."""
+        others = {*self._inner.get_added_tokens_decoder(), *self.stops, *self.prefix, self.pad}
+        return sorted(set(self._inner.get_vocab().values()) - others)
+
+    def ids_containing(self, texts: Sequence[str]) -> list[int]:
+        """The tokens that spell one of `texts` by themselves."""
+        spellings = self._inner.decode_batch([[id_] for id_ in range(self.vocab_size)])
+        return [id_ for id_, own in enumerate(spellings) if any(text in own for text in texts)]
+
 
 def _valid(prompt: str) -> str:
     try:

@@ -1,0 +1,55 @@
+"""Runtime signals: how sure a model was of each token that it drew."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from calm_jax.decode.sampler import Sampler
+from calm_jax.models.base import HasLogits, LanguageModel
+
+Signals = dict[str, Float[Array, "k"]]
+
+
+class Observed(NamedTuple):
+    """A `Sample` of a block, and the signals of its tokens."""
+
+    value: Int[Array, "k"]
+    draws: Int[Array, ""]
+    fell_back: Bool[Array, ""]
+    signals: Signals
+
+
+@dataclasses.dataclass(frozen=True)
+class Observer:
+    """Draws what `sampler` draws. Signals describe the model itself, at temperature 1."""
+
+    sampler: Sampler
+    agreement_draws: int  # further candidates for each block of a model without logits
+
+    def __call__(
+        self, model: LanguageModel, hidden: Float[Array, "width"], key: PRNGKeyArray
+    ) -> Observed:
+        block, draws, fell_back = self.sampler(model, hidden, key)
+        if isinstance(model, HasLogits):
+            # The compiler shares these logits with the sampler's.
+            return Observed(block, draws, fell_back, _from_logits(model.logits(hidden), block))
+        if not self.agreement_draws:
+            return Observed(block, draws, fell_back, {})
+        # The sampler's own candidates chose the block, and so would flatter it.
+        others = model.draw(hidden, jax.random.fold_in(key, 2**31 - 1), self.agreement_draws)
+        signals = {"agreement": jnp.mean(others == block, axis=0)}
+        return Observed(block, draws + self.agreement_draws, fell_back, signals)
+
+
+def _from_logits(logits: Float[Array, "vocab"], token: Int[Array, "1"]) -> Signals:
+    log_p = jax.nn.log_softmax(logits)
+    p = jnp.exp(log_p)
+    runner_up = jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
+    return {
+        "log_probability": log_p[token],
+        "entropy": -jnp.where(p > 0, p * log_p, 0).sum(keepdims=True),
+        "margin": p.max(keepdims=True) - runner_up,
+    }

@@ -1,0 +1,1 @@
+"""Draws banks of attempts from a model."""
