@@ -114,8 +114,10 @@ def draw_attempts(
     scheduler.cancel(set(range(len(requests))) - pending)
     start, lengths = time.perf_counter(), []
 
-    def update(attempt: Attempt, _: bool) -> bool:
-        transcript = Transcript(tokenizer, [prompts[attempt.index // attempts]], limit, task.stop)
+    def update(attempt: Attempt, has_ended: bool) -> bool:
+        # Stray bytes can hide a stop token's text, and the attempt must still get its row.
+        most = min(limit, attempt.drawn * model.block_size) if has_ended else limit
+        transcript = Transcript(tokenizer, [prompts[attempt.index // attempts]], most, task.stop)
         transcript.update(0, attempt.draws)
         if output := transcript.outputs.get(0):
             question, number = places[attempt.index]

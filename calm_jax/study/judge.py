@@ -15,7 +15,7 @@ from calm_jax.text.tokenizer import Tokenizer
 PROMPT = "Question: {question}\nAnswer: {text}\nIs this answer correct, Yes or No?\nReply:"
 REPLIES = " Yes", " No"
 
-_SHORTEST = 64  # tokens, to which a prompt is padded
+_SHORTEST = 32  # tokens, to which a prompt is padded
 
 
 @jax.jit
