@@ -54,14 +54,21 @@ def token_bank(calm, folder):
 
 
 def test_rows_hold_the_models_own_signals(folder, token_bank):
-    loaded, task, rows = load(folder / "llama3"), open_task(folder / "task.jsonl"), rows_of(token_bank)
+    loaded, task, rows = (
+        load(folder / "llama3"),
+        open_task(folder / "task.jsonl"),
+        rows_of(token_bank),
+    )
     assert [(row["question"], row["attempt"]) for row in rows] == [
         (question, attempt) for question in QUESTIONS for attempt in range(6)
     ]
     assert len({tuple(row["tokens"]) for row in rows}) == 30  # two of the questions are one text
     forward = jax.jit(lambda model, tokens: model.logits(model(tokens[None]))[0])
     for place, row in enumerate(rows):
-        prompt, new = loaded.tokenizer.encode(task.prompt(task.questions[place // 6])), row["tokens"]
+        prompt, new = (
+            loaded.tokenizer.encode(task.prompt(task.questions[place // 6])),
+            row["tokens"],
+        )
         logits = forward(loaded.model, np.resize(prompt + new, 32))
         p = special.softmax(np.array(logits, float)[len(prompt) - 1 :][: len(new)], axis=1)
         expected = {
@@ -144,7 +151,9 @@ class Guesser:
 def guess(tmp_path, attempts, on_row, **options):
     (tmp_path / "quiz.csv").write_text("question,gold\n3+4?,7\n1+1?,2\n")
     task = open_task(tmp_path / "quiz.csv", shots=1)
-    return draw_attempts(Guesser(), BYTES, task, Decoding(), attempts, on_row, system="m", **options)
+    return draw_attempts(
+        Guesser(), BYTES, task, Decoding(), attempts, on_row, system="m", **options
+    )
 
 
 def test_attempts_are_independent_draws_that_are_cut_graded_and_verified(tmp_path):
@@ -185,7 +194,9 @@ def test_a_model_as_verifier(calm, folder, tmp_path):
     (judge / "tokenizer.json").write_text(words)
     loaded, texts = load(judge), ["w3", "w4 w9", "w30"]
     # Words that it does not know are 0.
-    prompts = [loaded.tokenizer.prefix + [0, 5, 0, *t, 0, 0, 0, 0, 1, 0, 0, 0] for t in ([3], [4, 9], [30])]
+    prompts = [
+        [*loaded.tokenizer.prefix, 0, 5, 0, *t, 0, 0, 0, 0, 1, 0, 0, 0] for t in ([3], [4, 9], [30])
+    ]
     forward = jax.jit(lambda model, tokens: model.logits(model(tokens[None]))[0])
     logits = np.array([forward(loaded.model, np.resize(p, 32))[len(p) - 1] for p in prompts])
     expected = special.expit(logits[:, 1] - logits[:, 2])

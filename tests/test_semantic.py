@@ -68,9 +68,13 @@ def test_generate_follows_the_models_own_embeddings(calm, tmp_path):
     folder = hugging_face_folder("llama3", tmp_path)
     loaded, options = load(folder), {"temperature": 0, "semantic": 6, "top_k": 5}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    [output] = calm("generate", folder, "--prompt", "w5 w6", "--max-new-tokens", 12, *flags)["outputs"]
+    [output] = calm("generate", folder, "--prompt", "w5 w6", "--max-new-tokens", 12, *flags)[
+        "outputs"
+    ]
     prompt = loaded.tokenizer.encode("w5 w6")
-    logits = jax.jit(lambda m, x: m.logits(m(x)))(loaded.model, np.array([prompt + output["tokens"]]))
+    logits = jax.jit(lambda m, x: m.logits(m(x)))(
+        loaded.model, np.array([prompt + output["tokens"]])
+    )
     logits = np.array(logits[0, len(prompt) - 1 : -1], float)
     embeddings = np.array(loaded.model.embedding.weight.materialize())
     content = [i for i in range(len(embeddings)) if loaded.tokenizer.decode([i]).startswith("w")]

@@ -1,1 +1,50 @@
-"""Repeated attempts, without JAX: tasks, graders, banks, selectors and statistics."""
+"""Repeated attempts, without JAX: tasks, graders, banks, selectors and statistics.
+
+`__all__` is public: the grader, and the statistics and selectors as functions of arrays.
+"""
+
+from calm_jax.answers.comparison import paired_outcomes
+from calm_jax.answers.grading import Grade, grade
+from calm_jax.answers.intervals import Estimate, average, decide, paired_difference
+from calm_jax.answers.learned import auroc, held_out_probabilities, held_out_splits
+from calm_jax.answers.posterior import (
+    beta_posterior,
+    dirichlet_posterior,
+    posterior_difference,
+    predict_tail_pass,
+)
+from calm_jax.answers.rankings import bradley_terry, rasch
+from calm_jax.answers.selectors import select_best, select_by_vote
+from calm_jax.answers.subsets import (
+    benign_pass_at_k,
+    geom_at_k,
+    pass_at_k,
+    pass_hat_k,
+    tail_pass_at_k,
+)
+
+__all__ = [
+    "Estimate",
+    "Grade",
+    "auroc",
+    "average",
+    "benign_pass_at_k",
+    "beta_posterior",
+    "bradley_terry",
+    "decide",
+    "dirichlet_posterior",
+    "geom_at_k",
+    "grade",
+    "held_out_probabilities",
+    "held_out_splits",
+    "paired_difference",
+    "paired_outcomes",
+    "pass_at_k",
+    "pass_hat_k",
+    "posterior_difference",
+    "predict_tail_pass",
+    "rasch",
+    "select_best",
+    "select_by_vote",
+    "tail_pass_at_k",
+]
