@@ -242,6 +242,26 @@ def test_a_bank_reads_the_same_however_it_was_saved(calm, score, tmp_path):
         assert calm("score", path) == expected
 
 
+@pytest.mark.parametrize("gold", ["1.200", "1,200", "1.200,5"])
+def test_thousands_beside_decimal_commas_are_not_guessed(calm, tmp_path, gold):
+    (bank := tmp_path / "m.csv").write_text(f"question_id;text;gold\na;1200;{gold}\nb;0.5;0,5\n")
+    assert f"0,5 on line 3 has a decimal comma, so {gold} on line 2" in calm.refused("score", bank)
+    # A model's own way of writing is no evidence.
+    bank.write_text("question_id;text;gold\na;1,200;1200\nb;0.5;0,5\n")
+    assert calm("score", bank)["systems"]["m"]["correct"] == 2
+
+
+def test_a_name_is_one_however_it_was_typed(score):
+    rows = rows_of("m", [[1, 0], [1, 1], [0, 0]])
+    domains = "Géo", "GÉO", "ge\u0301o", "géo", "math", "Math"
+    rows = [row | {"domain": domain} for row, domain in zip(rows, domains, strict=True)]
+    rows[0]["question_id"], rows[1]["question_id"] = "é", "e\u0301"
+    assert score(rows)["systems"]["m"]["domains"] == {
+        "Géo": {"questions": 2, "accuracy": 0.75},
+        "math": {"questions": 1, "accuracy": 0},
+    }
+
+
 def test_harness_logs(calm, tmp_path):
     def record(doc, name, resps, filtered, **metrics):
         found = {"doc_id": doc, "target": "So.\n#### 1", "resps": resps, "filtered_resps": filtered}

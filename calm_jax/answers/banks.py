@@ -16,7 +16,7 @@ from calm_jax.answers.attempts import NO_ANSWER, Attempts
 from calm_jax.answers.columns import COLUMNS, NUMBERS, TRUNCATED, check_version, number, truth
 from calm_jax.answers.extraction import canonical
 from calm_jax.answers.grading import Grader, grade, open_grader, read_gold
-from calm_jax.answers.tables import Row, label, listed, read_rows
+from calm_jax.answers.tables import Row, identifier, label, listed, read_rows
 from calm_jax.errors import InputError
 from calm_jax.paths import Path, PathLike, absolute, as_path, files_under, is_folder, matching
 from calm_jax.text.json_records import Broken
@@ -91,6 +91,7 @@ class _Reader:
         self.systems: dict[str, _System] = collections.defaultdict(_System)
         self.notes: list[str] = []
         self.remarked: dict[str, list[Any]] = {}  # how many rows, and the first one's place
+        self.spellings: dict[str, str] = {}
 
     def read(self, file: int, records: Iterator[tuple[int, Any]], log: foreign.HarnessLog) -> None:
         path, expand, added, ours = self.files[file], None, 0, False
@@ -106,7 +107,8 @@ class _Reader:
                 if ours := "format_version" in record:
                     check_version(record["format_version"])
                 for row in expand(record, index):
-                    self._add(row, label(row["system"]) if "system" in row else stem, file, line)
+                    name = identifier(row["system"]) if "system" in row else stem
+                    self._add(row, name, file, line)
                     added += 1
             except InputError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
@@ -118,11 +120,11 @@ class _Reader:
 
     def _add(self, row: Row, name: str, file: int, line: int) -> None:
         get = row.get
-        if not name or not (question_id := label(get("question_id"))):
+        if not name or not (question_id := identifier(get("question_id"))):
             raise InputError("The row has no system or no question_id. Fill it in, or delete it.")
         system, gold, text = self.systems[name], label(get("gold")), label(get("text"))
         question = system.questions[question_id]
-        facts = _short_gold(gold), label(get("domain")), label(get("pair_id"))
+        facts = _short_gold(gold), self._tag(get("domain")), identifier(get("pair_id"))
         if question == len(system.facts):
             system.facts.append(facts)
         elif facts != system.facts[question]:
@@ -134,7 +136,7 @@ class _Reader:
             self._remark("truncated, and so counted as wrong despite the verdict", file, line)
         elif correct is None:
             self._remark("without a verdict, and so counted as wrong", file, line)
-        attempt, category = label(get("attempt")), label(get("category"))
+        attempt, category = label(get("attempt")), self._tag(get("category"))
         benign = truth(get("benign"), "benign")
         system.independent &= truth(get("independent"), "independent") is not False
         system.settings.add(label(get("settings")))
@@ -159,6 +161,13 @@ class _Reader:
         if self.keep_texts:
             system.prompts.setdefault(question, label(get("question")))
             system.texts.append(text)
+
+    def _tag(self, cell: Any) -> str:
+        """Tags that differ only in letter case are one, under the first spelling."""
+        if cell is None:
+            return ""
+        tag = identifier(cell)
+        return self.spellings.setdefault(tag.casefold(), tag)
 
     def _grade(self, row: Row, text: str, gold: str) -> tuple[str | None, bool | None]:
         """The answer, which is "" if unreadable and None if unknown, and the verdict."""

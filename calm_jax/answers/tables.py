@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -20,6 +21,8 @@ _HEADER_SEARCH = 20  # lines
 _DELIMITERS = ",;\t|"
 # Three digits after the comma could also be thousands, unless a lone zero is before it.
 _DECIMAL_COMMA = re.compile(r"[-−+]?(0,\d+|\d+,(\d\d?|\d{4,}))([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2}(,\d{3}|(\.\d{3})+(,\d+)?)")
+_PROSE = ("text", "question", "question_id", "solution")  # says nothing of a file's decimal mark
 
 
 def read_rows(path: Path, columns: Spellings, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
@@ -44,11 +47,18 @@ def read_rows(path: Path, columns: Spellings, encoding: str = "utf-8") -> Iterat
 
 def label(cell: Any) -> str:
     """A cell as a name, so that 7, 7.0 and " 7" are one. A missing cell is empty."""
+    if cell is None:
+        return ""
     if isinstance(cell, str):
         return cell.strip()
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
-    return "" if cell is None or cell != cell else str(cell)
+    return "" if cell != cell else str(cell)
+
+
+def identifier(cell: Any) -> str:
+    """A `label` that is the same however its accents were composed."""
+    return unicodedata.normalize("NFC", label(cell))
 
 
 def listed(names: Any) -> str:
@@ -113,15 +123,15 @@ def _csv(file: TextIO, rename: Callable, columns: Spellings) -> Iterator[tuple[i
         return
     body = itertools.chain(top[start:], lines)
     rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = start + 1
+    number, marks = start + 1, _DecimalMarks(columns)
     try:
         for cells in rows:
             if any(map(str.strip, cells[len(header) :])):
                 sizes = f"the row has {len(cells)} cells and the header {len(header)}"
                 yield number, Broken(f"{sizes}; text with {delimiter!r} in it needs quotes")
             elif any(map(str.strip, cells)) and not _repeats(cells, header, rename):
-                cells = cells if delimiter == "," else [_with_point(cell) for cell in cells]
-                yield number, dict(itertools.zip_longest(header, cells[: len(header)]))
+                row = dict(itertools.zip_longest(header, cells[: len(header)]))
+                yield number, row if delimiter == "," else marks.with_points(row, number)
             number = start + rows.line_num + 1
     except csv.Error as error:
         yield number, Broken(f"the quotes do not pair up ({error})")
@@ -132,6 +142,24 @@ def _repeats(cells: list[str], header: tuple[str, ...], rename: Callable) -> boo
     return not any(map(str.isdecimal, cells)) and rename(tuple(cells)) == header
 
 
-def _with_point(cell: str) -> str:
-    """Where commas do not part the cells, they may be decimal marks."""
-    return cell.replace(",", ".") if "," in cell and _DECIMAL_COMMA.fullmatch(cell) else cell
+class _DecimalMarks:
+    """Where commas do not part the cells they may be decimal marks, and then 1.200 is unclear."""
+
+    def __init__(self, columns: Spellings) -> None:
+        self._telling = columns.keys() - _PROSE
+        self._comma = self._unclear = ""  # the first of each, with its line
+
+    def with_points(self, row: Row, line: int) -> Row | Broken:
+        for column, cell in row.items():
+            if cell and "," in cell and _DECIMAL_COMMA.fullmatch(cell):
+                row[column] = cell.replace(",", ".")
+                if not self._comma and column in self._telling:
+                    self._comma = f"{cell[:40]} on line {line}"
+            elif not self._unclear and column in self._telling and _THOUSANDS.fullmatch(cell or ""):
+                self._unclear = f"{cell[:40]} on line {line}"
+        if self._comma and self._unclear:
+            return Broken(
+                f"{self._comma} has a decimal comma, so {self._unclear} may or may not be in "
+                "thousands; write numbers as 1200 and 1.2"
+            )
+        return row
