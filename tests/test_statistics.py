@@ -1,5 +1,6 @@
 import collections
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,3 +241,10 @@ def test_auroc_equals_scikit_learns():
 def test_bad_arrays_are_refused(call):
     with pytest.raises(InputError):
         call()
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[1] / "docs" / "scoring.md").read_text()
+    example = page.partition("## From Python")[2].split("```")[1].removeprefix("python")
+    exec(example, names := {})
+    assert names["delivered"].tolist() == [1, 0]
