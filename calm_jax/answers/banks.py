@@ -7,6 +7,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from math import nan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from calm_jax.answers import foreign
 from calm_jax.answers.attempts import NO_ANSWER, Attempts
 from calm_jax.answers.columns import COLUMNS, NUMBERS, TRUNCATED, check_version, number, truth
-from calm_jax.answers.extraction import canonical
+from calm_jax.answers.extraction import as_number, canonical
 from calm_jax.answers.grading import Grader, grade, open_grader, read_gold
 from calm_jax.answers.tables import Row, identifier, label, listed, read_rows
 from calm_jax.errors import InputError
@@ -92,6 +93,7 @@ class _Reader:
         self.notes: list[str] = []
         self.remarked: dict[str, list[Any]] = {}  # how many rows, and the first one's place
         self.spellings: dict[str, str] = {}
+        self.last_cells: tuple[Any, ...] = ()
 
     def read(self, file: int, records: Iterator[tuple[int, Any]], log: foreign.HarnessLog) -> None:
         path, expand, added, ours = self.files[file], None, 0, False
@@ -107,8 +109,7 @@ class _Reader:
                 if ours := "format_version" in record:
                     check_version(record["format_version"])
                 for row in expand(record, index):
-                    name = identifier(row["system"]) if "system" in row else stem
-                    self._add(row, name, file, line)
+                    self._add(row, stem, file, line)
                     added += 1
             except InputError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
@@ -118,18 +119,26 @@ class _Reader:
         if len(log.filters) > 1 and not log.filter:
             self.notes.append(f"{path} is read with the first --filter of {listed(log.filters)}.")
 
-    def _add(self, row: Row, name: str, file: int, line: int) -> None:
-        get = row.get
-        if not name or not (question_id := identifier(get("question_id"))):
+    def _question(self, name: Any, *cells: Any) -> tuple[_System, int, str]:
+        """The system, the question's number in it, and the gold."""
+        question_id, gold, domain, pair_id = cells
+        if not (name := identifier(name)) or not (question_id := identifier(question_id)):
             raise InputError("The row has no system or no question_id. Fill it in, or delete it.")
-        system, gold, text = self.systems[name], label(get("gold")), label(get("text"))
+        system, gold = self.systems[name], label(gold)
         question = system.questions[question_id]
-        facts = _short_gold(gold), self._tag(get("domain")), identifier(get("pair_id"))
+        facts = _short_gold(gold), self._tag(domain), identifier(pair_id)
         if question == len(system.facts):
             system.facts.append(facts)
         elif facts != system.facts[question]:
             system.facts[question] = _agreed(facts, system.facts[question], question_id)
+        return system, question, gold
 
+    def _add(self, row: Row, stem: str, file: int, line: int) -> None:
+        get = row.get
+        cells = get("system", stem), get("question_id"), get("gold"), get("domain"), get("pair_id")
+        if cells != self.last_cells:  # a question's attempts mostly follow each other
+            self.last_cells, self.last_question = cells, self._question(*cells)
+        (system, question, gold), text = self.last_question, label(get("text"))
         answer, correct = self._grade(row, text, gold)
         truncated = label(get("stop_reason")).lower() in TRUNCATED
         if truncated and correct:
@@ -155,9 +164,9 @@ class _Reader:
             )
         )
         system.numbers.extend(
-            [cell if type(cell := get(c, np.nan)) is float else number(cell, c) for c in NUMBERS]
+            [cell if type(cell := get(c, nan)) is float else number(cell, c) for c in NUMBERS]
         )
-        system.numbers.append(len(text) if "text" in row else np.nan)
+        system.numbers.append(len(text) if "text" in row else nan)
         if self.keep_texts:
             system.prompts.setdefault(question, label(get("question")))
             system.texts.append(text)
@@ -301,7 +310,7 @@ def _layout(record: Row, log: foreign.HarnessLog) -> Callable[[Row, int], Iterab
 
 @functools.lru_cache(2**16)
 def _short_gold(gold: str) -> str:
-    return read_gold(gold)[1] if re.search(r"\w", gold) else gold
+    return as_number(gold) or (read_gold(gold)[1] if re.search(r"\w", gold) else gold)
 
 
 def _agreed(new: tuple[str, ...], old: tuple[str, ...], question_id: str) -> Any:

@@ -62,7 +62,7 @@ def number(cell: Any, column: str) -> float:
 
 
 def check_version(version: Any) -> None:
-    if label(version) not in ("", str(FORMAT_VERSION)):
+    if version != FORMAT_VERSION and label(version) not in ("", str(FORMAT_VERSION)):
         raise InputError(
             f"The bank has format version {label(version)[:20]}, and this calm-jax reads version "
             f"{FORMAT_VERSION}. Upgrade calm-jax."

@@ -21,6 +21,7 @@ _NUMBER = re.compile(
     rf"|(?P<plain>{_DIGITS})(?P<exponent>e[-+]?\d++)?(?: ?/ ?(?P<divisor>\d++(?:\.\d++)?+))?)"
     r"(?: (?P<scale>thousand|million|billion)\b)?"
 )
+_WHOLE = re.compile(r"[1-9][0-9]{0,17}")  # the usual answer, and in lowest terms as it stands
 _SCALES = {None: 1, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 # A number that is an operand is not the value of its expression.
 _OPERATOR_BEFORE = re.compile(r"(?:\^[{(]?|[\d)] ?(?:\*\*?|[-+×/]|\\times|\\cdot)|sqrt[{(]|√) ?$")
@@ -75,6 +76,8 @@ def find_text(text: str) -> str | None:
 @functools.lru_cache(2**16)
 def as_number(text: str) -> str | None:
     """`text` in lowest terms, if it is one number and nothing else."""
+    if _WHOLE.fullmatch(text):
+        return text
     text = _undressed(text.lower()).lstrip(_WRAPPING.replace(".", "")).rstrip(" .%$€£*")
     found = _NUMBER.match(text)
     return _value(found) if found and not text[found.end() :].strip(_WRAPPING) else None
@@ -121,7 +124,7 @@ def _value(found: re.Match[str] | None) -> str | None:
     text, (start, end) = found.string, found.span()
     if _OPERATOR_BEFORE.search(text, max(start - 10, 0), start) or _OPERATOR_AFTER.match(text, end):
         return None
-    return _lowest_terms(*found.groups())
+    return found[0] if _WHOLE.fullmatch(found[0]) else _lowest_terms(*found.groups())
 
 
 @functools.lru_cache(2**16)
