@@ -14,7 +14,7 @@ from calm_jax.errors import InputError
 TAILS = (0.025, 0.975)
 Z = float(special.ndtri(TAILS[1]))
 
-_DRAWS = 4000
+_DRAWS, _DRAWS_AT_ONCE = 4000, 200
 
 
 class Estimate(NamedTuple):
@@ -77,7 +77,9 @@ def geometric_mean(
     kinds, counts = np.unique(np.c_[sizes, *sums] / sizes.mean(), axis=0, return_counts=True)
     kinds, counts = np.r_[kinds, [[1, 0, 0], [1, 1, 1]]], np.r_[counts, 0.5, 0.5]
     rng = np.random.default_rng(seed)
-    size, a, b = np.array([rng.standard_gamma(counts) @ kinds for _ in range(_DRAWS)]).T
+    shape = _DRAWS_AT_ONCE, len(counts)
+    draws = [rng.standard_gamma(counts, shape) @ kinds for _ in range(_DRAWS // _DRAWS_AT_ONCE)]
+    size, a, b = np.concatenate(draws).T
     bounds = np.quantile(np.sqrt(a * b) / size, TAILS)
     return Estimate.spanning(np.sqrt(first.mean() * second.mean()), *bounds)
 

@@ -86,14 +86,14 @@ class Sampler:
         if isinstance(model, HasLogits):
             token = self._from_logits(model.logits(hidden), key)
             return Sample(token[None], jnp.int32(1), jnp.bool(False))
-        draw = functools.partial(model.draw, hidden)
+        draw, block_size = functools.partial(model.draw, hidden), model.block_size
         if self.temperature == 1:
             return Sample(draw(key, 1)[0], jnp.int32(1), jnp.bool(False))
         if self.exact:
             return sample_exact(draw, key, self.temperature, self.budget, chunk=_EXACT_CHUNK)
         if isinstance(model, DrawsLazily):
             lazy = functools.partial(model.draw_lazily, hidden)
-            return sample_batch_lazily(lazy, key, self.temperature, self.budget, model.block_size)
+            return sample_batch_lazily(lazy, key, self.temperature, self.budget, block_size)
         return sample_batch(draw, key, self.temperature, self.budget)
 
     def _from_logits(self, logits: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
