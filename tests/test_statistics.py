@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import threadpoolctl
 import scorio
+import threadpoolctl
 from scipy import integrate, special, stats
 from sklearn.metrics import roc_auc_score
 
