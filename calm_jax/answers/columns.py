@@ -9,9 +9,11 @@ from calm_jax.errors import InputError
 FORMAT_VERSION = 1
 
 STOP_REASONS = ("eos", "stop", "length")
-TRUNCATED = ("length", "max_tokens", "max_new_tokens", "truncated")
+DEADLINE = "deadline"  # the stop reason of a study's question without any attempt in time
+TRUNCATED = ("length", "max_tokens", "max_new_tokens", "truncated", DEADLINE)
 SIGNALS = ("log_probability", "entropy", "margin", "agreement", "confidence")
-NUMBERS = (*SIGNALS, "tokens", "seconds", "verifier_score", "verifier_seconds")
+_OF_STUDIES = ("returned", "latency", "peak_bytes")
+NUMBERS = (*SIGNALS, "tokens", "seconds", "verifier_score", "verifier_seconds", *_OF_STUDIES)
 
 COLUMNS = {
     "system": ("model",),

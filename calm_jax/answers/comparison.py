@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from calm_jax.answers.attempts import Attempts
-from calm_jax.answers.figures import Figures, ScoreSettings
+from calm_jax.answers.figures import RETURNED, Figures, ScoreSettings
 from calm_jax.answers.intervals import Estimate, average, decide, paired_difference
 from calm_jax.answers.posterior import UNIFORM, posterior_difference
 from calm_jax.answers.rankings import bradley_terry, rasch
@@ -65,6 +65,10 @@ def compare(
         "outcomes": paired_outcomes(*accuracies, groups),
     }
     a, b = first.attempts, second.attempts
+    if RETURNED in first.rates and RETURNED in second.rates:
+        gain = first.rates[RETURNED][ours] - second.rates[RETURNED][theirs]
+        flips = {"gained": ours[gain > 0.5], "lost": ours[gain < -0.5]}
+        result["flips"] = {name: [a.ids[i] for i in found] for name, found in flips.items()}
     # The prior pulls harder on fewer attempts, which would pass for a difference.
     if a.independent and b.independent and np.array_equal(a.counts[ours], b.counts[theirs]):
         counts = (a.successes[ours], a.counts[ours]), (b.successes[theirs], b.counts[theirs])

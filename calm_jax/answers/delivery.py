@@ -62,29 +62,34 @@ class Prediction(NamedTuple):
     quality: dict[str, Any]
 
 
+def features(attempts: Attempts) -> dict[str, np.ndarray]:
+    """The [attempts, features] table of each learned selector."""
+    numbers = attempts.numbers
+    signals = [numbers[name] for name in SIGNALS if name in numbers]
+    length = numbers.get("tokens", numbers.get("characters"))
+    lengths = [] if length is None else [np.log1p(np.abs(length))]
+    columns = {"learned": [*signals, *lengths, attempts.answered], "length_only": lengths}
+    return {name: np.column_stack(table) for name, table in columns.items() if table}
+
+
 def predict(attempts: Attempts, by_domain: bool, seed: int) -> dict[str, Prediction]:
     """From all runtime signals, and as a baseline from the length alone."""
-    numbers, correct = attempts.numbers, attempts.correct
-    signals = [numbers[name] for name in SIGNALS if name in numbers]
+    correct, signals = attempts.correct, attempts.numbers.keys() & SIGNALS
     if not signals or attempts.groups.max() + 1 < FOLDS or correct.all() or not correct.any():
         return {}
     if by_domain and len(set(attempts.domains)) < 2:
         raise InputError("--split domain needs a 'domain' column with two or more values.")
-    length = numbers.get("tokens", numbers.get("characters"))
-    lengths = [] if length is None else [np.log1p(np.abs(length))]
-    features = {"learned": [*signals, *lengths, attempts.answered], "length_only": lengths}
     questions, domains = attempts.spread(attempts.groups), None
     if by_domain:
         domains = attempts.spread(np.unique(attempts.domains, return_inverse=True)[1])
     tests = [test for _, test in held_out_splits(questions, domains, seed=seed)]
 
-    def fit(columns: list[np.ndarray]) -> Prediction:
-        table = np.column_stack(columns)
+    def fit(table: np.ndarray) -> Prediction:
         chances = held_out_probabilities(table, correct, questions, domains, seed=seed)
         area = auroc(_ranks_within(tests, chances), correct, questions)
         return Prediction(chances, {"auroc": area, **calibration(chances, correct, questions)})
 
-    return {name: fit(columns) for name, columns in features.items() if columns}
+    return {name: fit(table) for name, table in features(attempts).items()}
 
 
 def _ranks_within(folds: list[np.ndarray], scores: np.ndarray) -> np.ndarray:

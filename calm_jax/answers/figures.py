@@ -10,13 +10,15 @@ import numpy as np
 from calm_jax.answers.attempts import Attempts
 from calm_jax.answers.delivery import deliver, find_selectors, predict
 from calm_jax.answers.extrapolation import Extrapolation
-from calm_jax.answers.intervals import Estimate, Z, average
+from calm_jax.answers.intervals import Estimate, Z, average, percentile
 from calm_jax.answers.posterior import UNIFORM, Prior, beta_posterior, dirichlet_posterior
 from calm_jax.answers.subsets import benign_pass_at_k, geom_at_k, tail_pass_at_k
 from calm_jax.answers.tables import listed
 from calm_jax.errors import InputError
 
 MAX_K, MAX_CATEGORIES = 1024, 50
+
+RETURNED = "delivered_from_all", "returned"
 
 Key = tuple[str, ...]  # a figure's place in the result, such as ("delivered", "majority", "4")
 
@@ -76,6 +78,7 @@ class Figures:
         self._add_selectors()
         self._add_breakdown("domains", attempts.domains)
         self._add_costs()
+        self._add_serving()
 
     def _put(self, key: Key, figure: Any) -> None:
         branch = self.tree
@@ -217,3 +220,22 @@ class Figures:
                 self._put(
                     ("cost", name), Estimate.spanning(mean, max(mean - reach, 0), mean + reach)
                 )
+
+    def _add_serving(self) -> None:
+        """What the system itself returned, how soon, and in how much memory."""
+        attempts, numbers = self.attempts, self.attempts.numbers
+        if "returned" in numbers:
+            chances = np.nan_to_num(numbers["returned"])
+            if chances.min() < 0 or attempts.total(chances).max() > 1 + 1e-6:
+                raise InputError(
+                    f"In {self.name}, 'returned' must be 0 or more and add up to at most 1 for a "
+                    "question: it is each attempt's chance of being the one returned."
+                )
+            self._add(RETURNED, np.minimum(attempts.total(chances * attempts.correct), 1))
+        if "latency" in numbers:
+            times = np.fmax.reduceat(numbers["latency"], attempts.starts)
+            times = times[~np.isnan(times)]
+            self.tree["latency"] = {f"p{p}": percentile(times, p) for p in (50, 90, 99)}
+            self.tree["seconds"] = float(times.sum())
+        if "peak_bytes" in numbers:
+            self.tree["peak_bytes"] = int(np.nanmax(numbers["peak_bytes"]))

@@ -84,6 +84,14 @@ def geometric_mean(
     return Estimate.spanning(np.sqrt(first.mean() * second.mean()), *bounds)
 
 
+def percentile(values: np.ndarray, percent: float) -> Estimate:
+    """The interval runs between two of the values, so it is too short where they are too few."""
+    ordered, count = np.sort(values), len(values)
+    below = special.bdtr(np.arange(count + 1), count, percent / 100)
+    low, high = (np.searchsorted(below, TAILS) - [1, 0]).clip(0, count - 1)
+    return Estimate.spanning(np.percentile(ordered, percent), ordered[low], ordered[high])
+
+
 def beta_shape(mean: float, variance: float) -> tuple[float, float]:
     """The parameters of the Beta distribution with these moments."""
     total = max(mean * (1 - mean) / variance - 1, 1e-3)

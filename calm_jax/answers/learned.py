@@ -1,6 +1,6 @@
 """Predicts which attempts are correct from runtime signals, for questions it was not fitted on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,22 +49,26 @@ def held_out_probabilities(
 
     `features` is [attempts, signals], and may have NaN. The others have an entry for each attempt.
     """
-    from sklearn import impute, linear_model, pipeline, preprocessing  # slow to import
-
     features, correct = np.asarray(features, float), np.asarray(correct, bool)
     chances, rng = np.empty(len(correct)), np.random.default_rng(seed)
     for train, test in held_out_splits(questions, domains, seed=seed):
         rows = rng.permutation(np.flatnonzero(train))[:_MOST_TRAINING_ROWS]
-        if len(np.unique(correct[rows])) < 2:  # nothing to tell apart
-            chances[test] = (correct[rows].sum() + 1) / (len(rows) + 2)
-            continue
-        model = pipeline.make_pipeline(
-            impute.SimpleImputer(keep_empty_features=True),
-            preprocessing.StandardScaler(),
-            linear_model.LogisticRegression(max_iter=1000),
-        )
-        chances[test] = model.fit(features[rows], correct[rows]).predict_proba(features[test])[:, 1]
+        chances[test] = fit_predictor(features[rows], correct[rows])(features[test])
     return chances
+
+
+def fit_predictor(features: np.ndarray, correct: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from further attempts' features to their chances of being correct."""
+    from sklearn import impute, linear_model, pipeline, preprocessing  # slow to import
+
+    if len(np.unique(correct)) < 2:  # nothing to tell apart
+        return lambda new: np.full(len(new), (correct.sum() + 1) / (len(correct) + 2))
+    model = pipeline.make_pipeline(
+        impute.SimpleImputer(keep_empty_features=True),
+        preprocessing.StandardScaler(),
+        linear_model.LogisticRegression(max_iter=1000),
+    ).fit(features, correct)
+    return lambda new: model.predict_proba(new)[:, 1]
 
 
 def auroc(scores: ArrayLike, correct: ArrayLike, questions: ArrayLike) -> Estimate:

@@ -1,7 +1,6 @@
 """The report: one page that opens offline."""
 
 import functools
-import importlib.resources
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -22,8 +21,6 @@ _MOST_PLOTTED, _EXAMPLES = 12, 10
 
 
 def write_page(scores: Scores, path: Path) -> None:
-    source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables have a name that a font lacks
         systems = [
@@ -36,7 +33,9 @@ def write_page(scores: Scores, path: Path) -> None:
         ]
         height = min(1.2 + 0.3 * len(systems), 30)
         overview = embedded(functools.partial(_draw_accuracies, scores), height)
-    page = template.render(
+    render(
+        "answers/page.html",
+        path,
         version=SCORES_VERSION,
         legend=LEGEND,
         notes=scores.notes,
@@ -44,6 +43,13 @@ def write_page(scores: Scores, path: Path) -> None:
         systems=systems,
         comparisons=list(comparison_tables(scores)),
     )
+
+
+def render(template: str, path: Path, **values: Any) -> None:
+    """Fills in a template of this package. Every value is escaped."""
+    loader = jinja2.PackageLoader("calm_jax", "")
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    page = pages.get_template(template).render(values)
     make_folder(path.parent)
     write_atomically(path, page.encode(errors="backslashreplace"))
 
@@ -67,7 +73,7 @@ def _lost_votes(figures: Figures) -> Iterator[Table]:
 def _plots(figures: Figures) -> Iterator[tuple[str, str]]:
     tree = figures.tree
     if len(tree.get("pass_at_k", ())) > 1:
-        yield "Discovery, repeatability and delivery", embedded(lambda a: _draw_at_k(tree, a), 4.2)
+        yield "Discovery, repeatability and delivery", embedded(lambda a: draw_at_k(tree, a), 4.2)
         yield "The chance of at least t correct", embedded(lambda a: _draw_tail(tree, a), 4.2)
     if "predictors" in tree:
         yield "Calibration, held out", embedded(lambda a: _draw_calibration(tree, a), 4.2)
@@ -79,7 +85,7 @@ def _curve(axes: Any, x: Any, figures: Any, style: str, **options: Any) -> None:
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.08, linewidth=0)
 
 
-def _draw_at_k(tree: dict[str, Any], axes: Any) -> None:
+def draw_at_k(tree: dict[str, Any], axes: Any) -> None:
     for name, style in ("pass_at_k", "k--"), ("pass_hat_k", "k:"):
         _curve(axes, [int(k) for k in tree[name]], tree[name].values(), style, label=NAMES[name])
     for name, rates in tree["delivered"].items():

@@ -29,10 +29,10 @@ class Scores:
         """Figures are plain numbers, and `intervals` repeats their keys with [low, high]."""
         return {
             "format_version": SCORES_VERSION,
-            "systems": {name: _split(one.tree) for name, one in self.systems.items()},
-            "comparisons": [_split(one) for one in self.comparisons],
-            "pairs": [_split(one) for one in self.pairs],
-            **({"rankings": _split(self.rankings)} if self.rankings else {}),
+            "systems": {name: with_intervals(one.tree) for name, one in self.systems.items()},
+            "comparisons": [with_intervals(one) for one in self.comparisons],
+            "pairs": [with_intervals(one) for one in self.pairs],
+            **({"rankings": with_intervals(self.rankings)} if self.rankings else {}),
             "tolerance": self.settings.tolerance,
             "notes": self.notes,
         }
@@ -68,7 +68,7 @@ def score_banks(
     return Scores(systems, comparisons, pairs, rankings, notes, settings)
 
 
-def _split(tree: dict[str, Any]) -> dict[str, Any]:
+def with_intervals(tree: dict[str, Any]) -> dict[str, Any]:
     return {**_values(tree), "intervals": _intervals(tree)}
 
 

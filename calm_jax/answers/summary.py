@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from calm_jax.answers.figures import Figures
+from calm_jax.answers.figures import RETURNED, Figures
 from calm_jax.answers.intervals import Estimate
 from calm_jax.answers.scoring import Scores
 
@@ -19,6 +19,7 @@ NAMES = {
     "verifier": "Verifier",
     "learned": "Learned from signals",
     "length_only": "Learned from length",
+    "returned": "Returned by the system",
 }
 LEGEND = (
     "Rates are in percent. Brackets hold 95% intervals for new questions of the same kind; a "
@@ -42,27 +43,29 @@ def system_tables(figures: Figures) -> Iterator[Table]:
     for start in range(0, len(figures.ks) if at_k else 0, _WIDEST):
         ks = figures.ks[start : start + _WIDEST]
         header = [f"k = {k}" + " (extrapolated)" * (k in tree["extrapolated"]) for k in ks]
-        rows = [[name, *(_rate(rates.get(str(k))) for k in ks)] for name, rates in at_k.items()]
+        rows = [[name, *(show_rate(rates.get(str(k))) for k in ks)] for name, rates in at_k.items()]
         yield Table("Discovered, repeated and delivered from k attempts", [["", *header], *rows])
-    if figures.fewest < figures.most or not tree["independent"]:
-        rows = [[NAMES[name], _rate(rate)] for name, rate in tree["delivered_from_all"].items()]
-        ceiling = ["Any correct (the oracle's ceiling)", _rate(tree["any_correct"])]
+    if figures.fewest < figures.most or not tree["independent"] or RETURNED in figures.rates:
+        rows = [[NAMES[name], show_rate(rate)] for name, rate in tree["delivered_from_all"].items()]
+        ceiling = ["Any correct (the oracle's ceiling)", show_rate(tree["any_correct"])]
         yield Table("From all of a question's attempts", [["", "Accuracy"], ceiling, *rows])
     if len(tail := tree.get("tail_pass_at_k", {}).get(str(figures.ks[-1]), ())) > 2:
         thresholds = sorted({1 + round(n * (len(tail) - 1) / 3) for n in range(4)})
-        rows = [[f"t = {t}" for t in thresholds], [_rate(tail[t - 1]) for t in thresholds]]
+        rows = [[f"t = {t}" for t in thresholds], [show_rate(tail[t - 1]) for t in thresholds]]
         label = " (extrapolated)" * bool(tree["extrapolated"])
         yield Table(f"TailPass@{len(tail)}{label}: at least t correct", rows)
     if "predictors" in tree:
         rows = [
-            [NAMES[name], _number(one["auroc"], ".3f"), _number(one["brier"], ".3f")]
+            [NAMES[name], show_number(one["auroc"], ".3f"), show_number(one["brier"], ".3f")]
             for name, one in tree["predictors"].items()
         ]
         held_out = "domains" if figures.settings.split_by_domain else "questions"
         title = f"Predicting which attempts are correct, on held-out {held_out}"
         yield Table(title, [["", "AUROC", "Mean squared error"], *rows])
     for kind in (kind for kind in ("domains", "categories") if kind in tree):
-        rows = [[tag, f"{x['questions']:,}", _rate(x["accuracy"])] for tag, x in tree[kind].items()]
+        rows = [
+            [tag, f"{x['questions']:,}", show_rate(x["accuracy"])] for tag, x in tree[kind].items()
+        ]
         yield Table(kind.capitalize(), [["", "Questions", "Accuracy"], *rows])
 
 
@@ -77,7 +80,7 @@ def comparison_tables(scores: Scores) -> Iterator[Table]:
     if rankings := scores.rankings:
         strengths, abilities = rankings["bradley_terry"], rankings["rasch"]
         rows = [
-            [name, _number(strengths[name], "+z.2f"), _number(abilities[name], "+z.2f")]
+            [name, show_number(strengths[name], "+z.2f"), show_number(abilities[name], "+z.2f")]
             for name in sorted(strengths, key=lambda name: -round(strengths[name].value, 4))
         ]
         title = "Rankings in log-odds, on {questions:,} questions, {attempts:,} attempts of each"
@@ -94,16 +97,23 @@ def _headline(figures: Figures) -> str:
 
 
 def _overview(tree: dict[str, Any]) -> Iterator[list[str]]:
-    yield ["Accuracy", _rate(tree["accuracy"])]
+    yield ["Accuracy", show_rate(tree["accuracy"])]
     if posterior := tree.get("posterior"):
         prior = "Posterior accuracy, prior Beta({:g}, {:g})".format(*posterior["prior"])
-        yield [prior, _rate(posterior["accuracy"])]
+        yield [prior, show_rate(posterior["accuracy"])]
         for name, share in posterior.get("outcomes", {}).items():
-            yield [f"Posterior share, uniform Dirichlet: {name}", _rate(share)]
+            yield [f"Posterior share, uniform Dirichlet: {name}", show_rate(share)]
         if "rubric" in posterior:
-            yield ["Posterior score under the rubric", _number(posterior["rubric"], ".3f")]
+            yield ["Posterior score under the rubric", show_number(posterior["rubric"], ".3f")]
     for name, cost in tree.get("cost", {}).items():
-        yield [f"{_COSTS[name]} for an attempt", _number(cost, ".0f" if cost.value > 99 else ".3g")]
+        yield [
+            f"{_COSTS[name]} for an attempt",
+            show_number(cost, ".0f" if cost.value > 99 else ".3g"),
+        ]
+    for name, seconds in tree.get("latency", {}).items():
+        yield [f"Seconds for a question, {name}", show_number(seconds, ".3g")]
+    if "peak_bytes" in tree:
+        yield ["Peak bytes", f"{tree['peak_bytes']:,}"]
 
 
 def _differences(comparison: dict[str, Any]) -> list[list[str]]:
@@ -115,23 +125,25 @@ def _differences(comparison: dict[str, Any]) -> list[list[str]]:
         name, last = key.split("/")[-2:]
         if k > 1 and last == str(k) and name != "first":
             shown[key] = f"{NAMES[name]}, k = {k}"
-        elif k < 2 and name == "delivered_from_all" and last != "first":
+        elif name == "delivered_from_all" and last != "first" and (k < 2 or last == "returned"):
             shown[key] = f"{NAMES[last]}, from all"
     rows = [["", "Value", "Verdict"]]
     for key, name in shown.items():
-        rows.append([name, _rate(differences[key]["difference"], "+"), differences[key]["verdict"]])
+        rows.append(
+            [name, show_rate(differences[key]["difference"], "+"), differences[key]["verdict"]]
+        )
     if posterior := comparison.get("posterior"):
         chances = "better {better:.0%}, equivalent {equivalent:.0%}, worse {worse:.0%}"
-        difference = _rate(posterior["difference"], "+")
+        difference = show_rate(posterior["difference"], "+")
         rows.append(["Posterior accuracy", difference, chances.format(**posterior)])
     names = "Both correct", f"Only {first} correct", f"Only {second} correct", "Neither correct"
     cells = zip(names, comparison["outcomes"].values(), strict=True)
-    return rows + [[name, _rate(share), ""] for name, share in cells]
+    return rows + [[name, show_rate(share), ""] for name, share in cells]
 
 
-def _rate(figure: Estimate | None, sign: str = "") -> str:
-    return _number(Estimate(*(100 * x for x in figure)), f"{sign}z.1f") if figure else ""
+def show_rate(figure: Estimate | None, sign: str = "") -> str:
+    return show_number(Estimate(*(100 * x for x in figure)), f"{sign}z.1f") if figure else ""
 
 
-def _number(figure: Estimate, form: str) -> str:
+def show_number(figure: Estimate, form: str) -> str:
     return "{} [{}, {}]".format(*(format(x, form) for x in figure))
