@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+DISTRIBUTED := tests/test_hosts.py tests/test_sharding.py tests/test_preemption.py tests/test_launch.py
 OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-tpu-compiler test-gpu-compiler test-manifests test-pretrained lint format constraints
+.PHONY: install demo test test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained lint format constraints
 
 install: .venv/.installed
 
@@ -21,7 +23,10 @@ demo: install
 	$(BIN)/calm quickstart --out runs/demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) $(addprefix --ignore=,$(DISTRIBUTED))
+
+test-distributed: install
+	$(PYTEST) $(DISTRIBUTED)
 
 # libtpu looks for a cloud when it loads, so it gets its own environment and, if possible, no network.
 .venv-tpu/.installed: .venv/.installed

@@ -60,7 +60,11 @@ class Manifest(NamedTuple):
 
     def read(self, folder: Path) -> dict[str, Any]:
         content = read_json(folder / self.name)
-        if (version := content.get("format_version")) != self.version:
+        if type(version := content.get("format_version")) is not int:
+            raise InputError(
+                f'{folder / self.name} needs the entry "format_version": {self.version}.'
+            )
+        if version != self.version:
             raise InputError(
                 f"{folder / self.name} has format version {version}, and this calm-jax reads "
                 f"version {self.version}. Upgrade calm-jax."

@@ -90,6 +90,8 @@ def test_sensitivity_gives_the_bits_to_values_when_attention_ignores_the_keys(
         (("--budget", 3), "needs text"),
         (("--budget", 64, "--method", "fixed"), "A size has a unit"),
         (("--budget", "1KiB", "--method", "fixed"), "at two bits"),
+        (("--budget", "k4v2-r128", "--method", "fixed"), "Make them agree"),
+        (("--budget", 3, "--length", 513, "--method", "fixed"), "context of 512"),
         (("--budget", "plenty", "--method", "fixed"), "Cannot read --budget"),
         (("--budget", 3, "--calibration", "TEXT", "--window", 64), "fewer than 65 tokens"),
     ],
@@ -98,6 +100,11 @@ def test_a_bad_allocation_is_named(calm, llama, text, tmp_path, options, message
     options = [text if word == "TEXT" else word for word in options]
     assert message in calm.refused("allocate", llama, *options, "--out", tmp_path / "kv.json")
     assert not list(tmp_path.iterdir())
+
+
+def test_allocate_overwrites_no_other_file(calm, llama):
+    options = "--budget", 3, "--method", "fixed", "--out", llama / "config.json"
+    assert "is no allocation" in calm.refused("allocate", llama, *options)
 
 
 def test_plan_gives_the_bytes_that_generation_allocates(calm, llama):

@@ -78,6 +78,11 @@ def command(
     like = CacheFormat(layout=layout.value, window=exact_window)
     if is_folder(path) or path.suffix.lower() == ".png":
         raise InputError(f"--out names a JSON file, such as kv.json, and not {out}.")
+    if path.exists():
+        try:
+            CacheFormat.parse(path)
+        except InputError:
+            raise InputError(f"{out} exists and is no allocation. Choose another --out.") from None
     with jax.set_mesh(make_mesh(mesh)):
         loaded = load(model, dtype=dtype and dtype.value)
         if loaded.model.config.kind == "autoencoder":

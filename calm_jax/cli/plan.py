@@ -91,6 +91,7 @@ def command(
 
     format, budget = CacheFormat.parse(kv), None if kv_budget is None else parse_bytes(kv_budget)
     result, lines = {}, []
+    backbone: Any
     if _is_model(config):
         if overrides or mesh or autoencoder or compile_step:
             raise InputError(
@@ -126,7 +127,8 @@ def _is_model(name: str) -> bool:
     from calm_jax.text import hub
     from calm_jax.train.config import presets
 
-    path = as_path(name)
+    if (path := as_path(name)).name == "config.json":
+        raise InputError(f"To size a model's cache, give its folder: {path.parent}.")
     on_hub = hub.is_name(path) and path.suffix.lower() not in (".yaml", ".yml")
     return name not in presets() and (is_folder(path) or on_hub)
 

@@ -50,6 +50,8 @@ class Allocator:
     _sensitivity: Coefficients | None = None
 
     def __post_init__(self) -> None:
+        if self.length > self.model.context:
+            raise InputError(f"--length is at most the model's context of {self.model.context:,}.")
         least = (self.like.exact_positions + 2) * self.model.block_size
         if self.windows is not None and self.windows.shape[1] < least:
             raise InputError(
@@ -81,7 +83,12 @@ class Allocator:
                 )
             return int(float(budget) * count + 1e-6)
         if budget[:1].lower() == "k":
-            formats = CacheFormat.parse(budget).layers(self.layers)
+            if (equal := CacheFormat.parse(budget)) != self.format(equal.bits):
+                raise InputError(
+                    f"--budget {budget} has another layout or exact window than --layout and "
+                    "--exact-window give. Make them agree, or give the budget in bits."
+                )
+            formats = equal.layers(self.layers)
             return sum((layer.keys.bits or 0) + (layer.values.bits or 0) for layer in formats)
         if (size := parse_bytes(budget, "--budget")) < least:
             raise InputError(

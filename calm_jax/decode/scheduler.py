@@ -15,6 +15,7 @@ from calm_jax.cache import CacheFormat
 from calm_jax.cache.allocator import OutOfPages, PageAllocator, pages_for
 from calm_jax.cache.paged import NO_PAGE
 from calm_jax.cache.size import Prompt, room_for, show_bytes
+from calm_jax.core.sharding import shards
 from calm_jax.decode import loop
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention.pages import PAGE
@@ -56,8 +57,9 @@ def _bucket(length: int) -> int:
 
 
 def _device_memory() -> int:
+    """For one pool, which is split over the heads and copied along the batch axes."""
     if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"] * jax.device_count()
+        return stats["bytes_limit"] * shards(jax.sharding.get_abstract_mesh(), "features")
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
