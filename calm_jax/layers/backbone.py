@@ -1,6 +1,7 @@
 """The Llama decoder, from input vectors to final states."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import chex
@@ -35,7 +36,8 @@ class Backbone(nnx.Module):
     """A causal Transformer over vectors.
 
     Its layers start out stacked along a leading axis, so that training compiles one of them and
-    scans it. `unstacked` gives each its own arrays, which decoding reads without slicing.
+    scans it. `unstacked` gives each its own arrays, which decoding reads without slicing. If it
+    is `offloaded`, those are in host memory, and each layer is fetched while the one before it runs.
 
     >>> config = BackboneConfig(layers=2, width=16, feed_forward=32, heads=2)
     >>> Backbone(config, rngs=nnx.Rngs(0))(jax.numpy.ones((1, 5, 16))).shape
@@ -43,7 +45,7 @@ class Backbone(nnx.Module):
     """
 
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.offloaded = config, False
         keys = jax.random.split(rngs.params(), config.layers)
         self.layers: Layer | nnx.List[Layer] = jax.vmap(
             lambda key: Layer(config, rngs=nnx.Rngs(key))
@@ -63,20 +65,15 @@ class Backbone(nnx.Module):
         if isinstance(self.layers, Layer):
             x, _ = lax.scan(step, x, self.layers)
         else:
-            for layer in self.layers:
-                x, _ = step(x, layer)
+            x, _ = self._in_turn(x, lambda x, layer, _: step(x, layer), [None] * len(self.layers))
         return self.norm(x)
 
     def extend(
         self, caches: tuple[AnyCache, ...], x: Float[Array, "batch n width"]
     ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
         """The states of `x` after what `caches` hold, and the caches with `x` in them."""
-        extended = []
-        for layer, cache in zip(self._each_layer(), caches, strict=True):
-            x, new_cache = layer(x, cache)
-            assert new_cache is not None
-            extended.append(new_cache)
-        return self.norm(x), tuple(extended)
+        x, extended = self._in_turn(x, lambda x, layer, cache: layer(x, cache), caches)
+        return self.norm(x), extended
 
     def empty_caches(self, batch: int, capacity: int, dtype: DTypeLike) -> tuple[ExactCache, ...]:
         config = self.config
@@ -87,6 +84,21 @@ class Backbone(nnx.Module):
         backbone = copy.copy(self)
         backbone.layers = nnx.List(self._each_layer())
         return backbone
+
+    def _in_turn(
+        self, x: Array, apply: Callable[..., tuple[Array, Any]], caches: Sequence[Any]
+    ) -> tuple[Array, tuple[Any, ...]]:
+        """Folds `apply(x, layer, cache)` over the layers, and collects the caches."""
+        layers, extended = self._each_layer(), []
+        for index, cache in zip(range(len(layers)), caches, strict=True):
+            if self.offloaded:
+                for due in range(index + bool(index), min(index + 2, len(layers))):
+                    # The barrier keeps the transfer from starting any earlier than this layer.
+                    x, on_host = lax.optimization_barrier((x, layers[due]))
+                    layers[due] = jax.device_put(on_host, jax.memory.Space.Device)
+            x, cache = apply(x, layers[index], cache)
+            extended.append(cache)
+        return x, tuple(extended)
 
     def _each_layer(self) -> list[Layer]:
         if not isinstance(self.layers, Layer):

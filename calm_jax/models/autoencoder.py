@@ -134,7 +134,7 @@ class Autoencoder(nnx.Module):
 
     def likeliest(self, states: Float[Array, "*positions width"]) -> Int[Array, "*positions"]:
         """The second half of `decode`."""
-        return vocabulary.argmax(states, self.embedding.weight.materialize())
+        return vocabulary.argmax(states, self.embedding.weight.as_table())
 
     def logits(self, latents: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k vocab"]:
         """The decoder's full logits, for analysis."""
@@ -166,7 +166,7 @@ class Autoencoder(nnx.Module):
         latents = (mean + std * corruption.noise) / (1 - config.latent_dropout)
         cross_entropy = vocabulary.cross_entropy(
             self.states(jnp.where(corruption.keep_latents, latents, 0)),
-            self.embedding.weight.materialize(),
+            self.embedding.weight.as_table(),
             into_blocks(tokens, config.block_size),
         )
         kl = (mean**2 + std**2 - 1) / 2 - log_std

@@ -84,7 +84,7 @@ class Transformer(nnx.Module):
         """−log p of every token but the first, found without the full logits."""
         # The last token rides along unscored, so that a power-of-two length stays one.
         hidden, upcoming = self(tokens, remat=remat), jnp.roll(tokens, -1, axis=-1)
-        return vocabulary.cross_entropy(hidden, self._table.materialize(), upcoming)[:, :-1]
+        return vocabulary.cross_entropy(hidden, self._table.as_table(), upcoming)[:, :-1]
 
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
         return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from jaxtyping import Array, Float, Int
 
+from calm_jax.kernels.vocabulary import Table
+
 
 class Weight(Protocol):
     """A matrix of [rows, columns], as a pytree. Layers use it through these operations only."""
@@ -16,6 +18,9 @@ class Weight(Protocol):
 
     def materialize(self) -> Float[Array, "rows columns"]:
         """The whole matrix."""
+
+    def as_table(self) -> Array | Table:
+        """The matrix as `kernels.vocabulary` takes it, without expanding a compressed one."""
 
     @property
     def nbytes(self) -> int:

@@ -23,6 +23,9 @@ class Dense(nnx.Module):
         matrix = self.value.get_value()
         return gathered(matrix, self.value.logical_axes, matrix.dtype)
 
+    def as_table(self) -> Float[Array, "rows columns"]:
+        return self.materialize()
+
     @property
     def nbytes(self) -> int:
         return self.value.get_value().nbytes

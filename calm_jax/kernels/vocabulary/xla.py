@@ -5,7 +5,7 @@ Chunks cut the vocabulary and not the rows, so a batch that is split over device
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import chex
 import jax
@@ -16,31 +16,48 @@ from jaxtyping import Array, Float, Int
 CHUNK = 4096
 
 
-def _fold(visit: Callable[..., Any], state: Any, hidden: Array, table: Array, chunk: int) -> Any:
+@runtime_checkable
+class Table(Protocol):
+    """A compressed table of [v, d], which gives chunks of logits without being expanded."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    def scores(self, x: Float[Array, "*rows d"], start: Array | int, size: int) -> Array:
+        """`x @ table[start : start + size].T`, in float32."""
+
+    def take(self, ids: Int[Array, "..."]) -> Float[Array, "... d"]: ...
+
+
+def _fold(visit: Callable[..., Any], state: Any, hidden: Array, table: Any, chunk: int) -> Any:
     """Folds `visit(state, logits, ids, rows)` over the chunks; `rows` is that part of the table."""
-    count = -(-len(table) // chunk)
-    size = -(-len(table) // count)
+    vocab = table.shape[0]
+    count = -(-vocab // chunk)
+    size = -(-vocab // count)
     if count > 1:
         size = min(-(-size // 128) * 128, chunk)  # whole tiles
 
     def step(index: Any, state: Any) -> Any:
         # The last chunk overlaps the one before it, and the repeated entries are masked.
-        start = jnp.minimum(index * size, len(table) - size)
-        rows = lax.dynamic_slice_in_dim(table, start, size).astype(hidden.dtype)
-        logits = jnp.einsum("...d,vd->...v", hidden, rows, preferred_element_type=jnp.float32)
+        start = jnp.minimum(index * size, vocab - size)
+        if isinstance(table, Table):
+            rows, logits = None, table.scores(hidden, start, size)
+        else:
+            rows = lax.dynamic_slice_in_dim(table, start, size).astype(hidden.dtype)
+            logits = jnp.einsum("...d,vd->...v", hidden, rows, preferred_element_type=jnp.float32)
         ids = start + jnp.arange(size)
-        if len(table) % size:
+        if vocab % size:
             logits = jnp.where(ids >= index * size, logits, -jnp.inf)
         return visit(state, logits, ids, rows)
 
-    return step(0, state) if count == 1 else lax.fori_loop(0, -(-len(table) // size), step, state)
+    return step(0, state) if count == 1 else lax.fori_loop(0, -(-vocab // size), step, state)
 
 
 def argmax(
-    hidden: Float[Array, "*rows d"], table: Float[Array, "v d"], *, chunk: int = CHUNK
+    hidden: Float[Array, "*rows d"], table: Float[Array, "v d"] | Table, *, chunk: int = CHUNK
 ) -> Int[Array, "*rows"]:
     """`jnp.argmax(hidden @ table.T, axis=-1)`, ties going to the lowest id."""
-    chex.assert_shape(table, (None, hidden.shape[-1]))
+    chex.assert_equal(table.shape[1:], hidden.shape[-1:])
 
     def visit(state: tuple[Array, Array], logits: Array, ids: Array, _: Array) -> Any:
         top = logits.max(-1)
@@ -54,7 +71,7 @@ def argmax(
 
 def cross_entropy(
     hidden: Float[Array, "*rows d"],
-    table: Float[Array, "v d"],
+    table: Float[Array, "v d"] | Table,
     targets: Int[Array, "*rows"],
     *,
     chunk: int = CHUNK,
@@ -63,17 +80,20 @@ def cross_entropy(
 
     The backward pass computes each chunk's logits again instead of storing them.
     """
-    chex.assert_shape(table, (None, hidden.shape[-1]))
+    chex.assert_equal(table.shape[1:], hidden.shape[-1:])
     chex.assert_shape(targets, hidden.shape[:-1])
+    if isinstance(table, Table):  # it has no gradient, and that of `hidden` is JAX's own
+        return _forward(hidden, table, targets, chunk)[0]
     return _cross_entropy(hidden, table, targets, chunk)
 
 
-def _forward(hidden: Array, table: Array, targets: Array, chunk: int) -> tuple[Array, Any]:
+def _forward(hidden: Array, table: Any, targets: Array, chunk: int) -> tuple[Array, Any]:
     def visit(total: Array, logits: Array, *_: Array) -> Array:
         return jnp.logaddexp(total, jax.nn.logsumexp(logits, -1))
 
     log_total = _fold(visit, jnp.full(targets.shape, -jnp.inf, jnp.float32), hidden, table, chunk)
-    wanted = table[targets].astype(hidden.dtype).astype(jnp.float32)
+    rows = table.take(targets) if isinstance(table, Table) else table[targets]
+    wanted = rows.astype(hidden.dtype).astype(jnp.float32)
     return log_total - jnp.sum(hidden * wanted, -1), (hidden, table, targets, log_total)
 
 
@@ -98,7 +118,7 @@ def _backward(chunk: int, saved: Any, cotangent: Array) -> tuple[Array, Array, N
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _cross_entropy(hidden: Array, table: Array, targets: Array, chunk: int) -> Array:
+def _cross_entropy(hidden: Array, table: Any, targets: Array, chunk: int) -> Array:
     return _forward(hidden, table, targets, chunk)[0]
 
 

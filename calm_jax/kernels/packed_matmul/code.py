@@ -1,0 +1,71 @@
+"""What a code and a kernel know of each other, so that every code runs on every kernel.
+
+A code holds a matrix of [inputs, outputs] in arrays that all have a column for each output. The
+inputs come in *units* of 32, which fill whole 32-bit words at any width of field. A code says how
+to decode one unit by elementwise operations, and a kernel supplies the words.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Array
+
+UNIT = 32
+RUN = 4  # units; the Pallas kernels take a run in each step
+
+
+class Unit(Protocol):
+    """32 inputs of some outputs. A *tile* has an entry for each weight, a *line* for each output."""
+
+    @property
+    def k(self) -> Array:
+        """The tile of each weight's place in the unit."""
+
+    def words(self, array: Any, width: int) -> Array:
+        """The tile of the words that hold each weight's field of `width` bits."""
+
+    def line(self, array: Any, span: int) -> Array:
+        """This unit's row of an array that has one for every `span` units, widened to 32 bits."""
+
+    def spread(self, line: Array) -> Array:
+        """A line as a tile."""
+
+    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Any]) -> Array:
+        """The sum of `function(*lines)` over the earlier units of this run."""
+
+    def count_ones(self, words: Array) -> Array: ...
+
+
+class Code(Protocol):
+    """A pytree of arrays of [rows, outputs]."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The inputs, rounded up to whole units, and the outputs."""
+
+    def decode(self, unit: Unit) -> Array:
+        """The unit's tile of float32 weights."""
+
+
+def wide_dtype(array: Any) -> Any:
+    return np.int32 if np.issubdtype(array.dtype, np.integer) else np.float32
+
+
+def field(unit: Unit, array: Any, width: int) -> Array:
+    """The tile of the fields that `pack_fields` put into `array`."""
+    return (unit.words(array, width) >> (unit.k * width & 31)) & (2**width - 1)
+
+
+def pack_fields(values: np.ndarray, width: int) -> np.ndarray:
+    """Consecutive rows into int32 words, lowest bits first. Zeros fill the last unit.
+
+    >>> hex(pack_fields(np.array([[1], [2], [3]]), 4)[0, 0])
+    '0x321'
+    """
+    values = np.pad(values, [(0, -len(values) % UNIT), (0, 0)])
+    count = 32 // width
+    words = np.zeros((len(values) // count, values.shape[1]), np.uint32)
+    for place in range(count):
+        words |= values[place::count].astype(np.uint32) << (place * width)
+    return words.view(np.int32)

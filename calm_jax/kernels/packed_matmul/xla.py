@@ -1,0 +1,96 @@
+"""The product in plain XLA: a slab of outputs is decoded, used while it is in cache, and dropped."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from calm_jax.core.mesh import target_device
+from calm_jax.kernels.packed_matmul.code import RUN, UNIT, Code, wide_dtype
+
+_CPU_SLAB, _ACCELERATOR_SLAB = 2**20, 2**24  # weights
+_OCTET = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Units:
+    """Every `Unit` at once, as [units, 4, 8, outputs], or only one `place` of each 8."""
+
+    count: int
+    place: int | None = None
+
+    @property
+    def k(self) -> Array:
+        places = jnp.arange(UNIT).reshape(-1, _OCTET, 1)
+        return places if self.place is None else places[:, self.place, None]
+
+    def words(self, array: Array, width: int) -> Array:
+        if width <= UNIT // _OCTET:
+            words = array.reshape(self.count, width, 1, -1)
+            return jnp.repeat(words, UNIT // _OCTET // width, 1)
+        halves = array.reshape(self.count, UNIT // _OCTET, 2, -1)
+        if self.place is None:
+            return jnp.repeat(halves, _OCTET // 2, 2)
+        return halves[:, :, self.place * 2 // _OCTET, None]
+
+    def line(self, array: Array, span: int) -> Array:
+        return jnp.repeat(array.astype(wide_dtype(array)), span, 0)[: self.count, None, None]
+
+    def spread(self, line: Array) -> Array:
+        return line
+
+    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+        terms = jnp.pad(function(*arrays), [(0, -self.count % RUN), (0, 0)])
+        runs = terms.reshape(-1, RUN, terms.shape[1])
+        return self.line((runs.cumsum(1) - runs).reshape(terms.shape), 1)
+
+    def count_ones(self, words: Array) -> Array:
+        return lax.population_count(words)
+
+
+def expand(code: Code) -> Float[Array, "inputs outputs"]:
+    """The whole matrix, in float32."""
+    return code.decode(_Units(code.shape[0] // UNIT)).reshape(code.shape)
+
+
+def slice_outputs(tree: Any, start: Array | int, size: int) -> Any:
+    return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size, 1), tree)
+
+
+def by_slabs(product: Callable[[Any, int], Array], rows: int, inputs: int, outputs: int) -> Array:
+    """[rows, outputs], from `product(start, size)` of a few outputs at a time."""
+    most = _CPU_SLAB if target_device().platform == "cpu" else _ACCELERATOR_SLAB
+    count = -(-outputs // max(most // inputs // 128 * 128, 128))
+    if count == 1 or inputs * outputs <= most:
+        return product(0, outputs)
+    size = -(-outputs // (128 * count)) * 128
+
+    def step(index: Array, result: Array) -> Array:
+        start = jnp.minimum(index * size, outputs - size)  # the last overlaps the one before
+        return lax.dynamic_update_slice_in_dim(result, product(start, size), start, 1)
+
+    return lax.fori_loop(0, count, step, jnp.zeros((rows, outputs), jnp.float32))
+
+
+def _one_row(x: Float[Array, "1 inputs"], code: Code) -> Float[Array, "1 outputs"]:
+    """Sums 8 weights' terms as it decodes them, so that no decoded weight reaches memory."""
+    units = code.shape[0] // UNIT
+    octets = x.astype(jnp.float32).reshape(units, -1, _OCTET, 1)
+    terms = (octets[:, :, j, None] * code.decode(_Units(units, j)) for j in range(_OCTET))
+    sums = functools.reduce(jnp.add, terms).reshape(-1, code.shape[1])
+    return jnp.dot(jnp.ones((1, len(sums))), sums, precision="highest")  # faster than a reduction
+
+
+def matmul(x: Float[Array, "rows inputs"], code: Code) -> Float[Array, "rows outputs"]:
+    def product(start: Array | int, size: int) -> Array:
+        slab = slice_outputs(code, start, size)
+        if len(x) == 1:
+            return _one_row(x, slab)
+        return jnp.dot(x, expand(slab).astype(x.dtype), preferred_element_type=jnp.float32)
+
+    return by_slabs(product, len(x), *code.shape)

@@ -1,0 +1,99 @@
+"""bfloat16 weights in a fixed-width code, bit for bit."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, UInt16
+
+from calm_jax.kernels.packed_matmul import LosslessCode, packed_matmul
+from calm_jax.kernels.packed_matmul.xla import expand, slice_outputs
+from calm_jax.weights.packed import Packed, bfloat16_bits, rounded_up
+
+_OUTPUTS_AT_ONCE = 2048  # while encoding
+_PATCHES_AT_ONCE = 2048
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lossless(Packed):
+    """A `LosslessCode`, and a *patch* for each of the few weights that it cannot hold.
+
+    >>> matrix = jnp.array([[1.5, -0.0], [3e-30, jnp.inf]], jnp.bfloat16)
+    >>> Lossless.encode(matrix).materialize().tolist() == matrix.tolist()
+    True
+    """
+
+    code: LosslessCode
+    positions: Int[Array, "patches"]  # output · inputs + input, rising; then past the end
+    patches: UInt16[Array, "patches"]
+
+    @classmethod
+    def encode(cls, matrix: Any) -> Self:
+        """From [inputs, outputs]. Weights that are not bfloat16 numbers are refused."""
+        bits, codes, found = bfloat16_bits(matrix), [], []
+        for first in range(0, bits.shape[1], _OUTPUTS_AT_ONCE):
+            part = np.ascontiguousarray(bits[:, first : first + _OUTPUTS_AT_ONCE])
+            code, lacking = LosslessCode.encode(part)
+            codes.append(code)
+            found.append(first * len(bits) + np.flatnonzero(lacking.T))
+        positions = np.concatenate(found).astype(np.int32)
+        room = rounded_up(len(positions), 1)
+        filler = 0, min(room - len(positions), -len(positions) % _PATCHES_AT_ONCE)
+        arrays: dict[str, Any] = {
+            "code": jax.tree.map(lambda *parts: np.concatenate(parts, 1), *codes),
+            "positions": np.pad(positions, filler, constant_values=bits.size),
+            "patches": np.pad(bits[positions % len(bits), positions // len(bits)], filler),
+        }
+        return cls(inputs=len(bits), **arrays)
+
+    @classmethod
+    def from_stored(cls, arrays: Mapping[str, Any], **settings: Any) -> Self:
+        planes = tuple(arrays[f"code.planes.{i}"] for i in range(3))
+        code = LosslessCode(
+            arrays["code.fractions"], planes, arrays["code.escapes"], arrays["code.bases"]
+        )
+        return cls(code=code, positions=arrays["positions"], patches=arrays["patches"], **settings)
+
+    def settings(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "is_table": self.is_table}
+
+    @property
+    def outputs(self) -> int:
+        return self.code.shape[1]
+
+    def _product(self, x: Array, start: Array | int, size: int) -> Array:
+        product = packed_matmul(x, slice_outputs(self.code, start, size))
+        count = min(len(self.patches), _PATCHES_AT_ONCE)
+
+        def patch(block: Array | int, product: Array) -> Array:
+            positions, patches = (
+                lax.dynamic_slice_in_dim(array, block * count, count)
+                for array in (self.positions, self.patches)
+            )
+            output, input_ = lax.div(positions, self.inputs), lax.rem(positions, self.inputs)
+            weights = lax.bitcast_convert_type(patches, jnp.bfloat16).astype(jnp.float32)
+            terms = x.at[:, input_].get(mode="promise_in_bounds") * weights
+            return product.at[:, output - start].add(
+                terms, mode="drop", indices_are_sorted=True, wrap_negative_indices=False
+            )
+
+        if len(self.patches) == count:
+            return patch(0, product) if count else product
+        firsts, lasts = self.positions[::count], self.positions[count - 1 :: count]
+        before = jnp.sum(lasts < start * self.inputs)
+        return lax.fori_loop(before, jnp.sum(firsts < (start + size) * self.inputs), patch, product)
+
+    def _vectors(self, outputs: Array) -> Array:
+        ordered = jnp.sort(outputs)  # so that each patch can look for its output
+        wide = expand(jax.tree.map(lambda array: array[:, ordered], self.code))[: self.inputs]
+        bits = (lax.bitcast_convert_type(wide, jnp.uint32) >> 16).astype(jnp.uint16).T
+        output, input_ = jnp.divmod(self.positions, self.inputs)
+        row = jnp.searchsorted(ordered, output)
+        row = jnp.where(ordered.at[row].get(mode="clip") == output, row, len(outputs))
+        bits = bits.at[row, input_].set(self.patches, mode="drop")
+        return lax.bitcast_convert_type(bits[jnp.searchsorted(ordered, outputs)], jnp.bfloat16)
