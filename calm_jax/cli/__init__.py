@@ -9,6 +9,7 @@ import typer
 from calm_jax.cli import (
     allocate,
     bench,
+    compress,
     doctor,
     evaluate,
     export,
@@ -39,6 +40,7 @@ app.command("plan")(plan.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("generate")(generate.command)
+app.command("compress")(compress.command)
 app.command("export")(export.command)
 app.command("allocate")(allocate.command)
 app.command("sweep")(sweep.command)

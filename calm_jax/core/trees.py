@@ -10,14 +10,14 @@ from calm_jax.errors import InputError
 Tree = TypeVar("Tree")
 
 
+def name_of(path: Any) -> str:
+    words = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+    return ".".join(word for word in words if word != "value")  # wrappers' own attribute
+
+
 def named_arrays(tree: Any) -> dict[str, Any]:
     """For example `{"backbone.layers.attention.queries.weight": …}`, in the order of the leaves."""
-
-    def name(path: Any) -> str:
-        words = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        return ".".join(word for word in words if word != "value")  # wrappers' own attribute
-
-    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def with_arrays(template: Tree, arrays: Mapping[str, Any]) -> Tree:

@@ -1,6 +1,8 @@
 """Writes a stored model in another project's format."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 
 import numpy as np
 import safetensors.numpy
@@ -16,24 +18,25 @@ from calm_jax.text.tokenizer import Tokenizer
 
 FORMATS = {"original": original.write, "hf": huggingface.write}
 
-_UNFINISHED = ".unfinished-export"
+
+@contextlib.contextmanager
+def new_folder(out: Path, job: str) -> Iterator[None]:
+    """Takes `out` if it is empty, or holds what the same kind of `job` left unfinished."""
+    mark = out / f".unfinished-{job}"
+    with exclusive(out):
+        if not is_file(mark):
+            require_empty(out, f"unfinished {job}")
+        write_atomically(mark, "")
+        yield
+        mark.unlink()
 
 
 def export(path: Path, format: str, out: Path, dtype: DTypeLike | None = None) -> None:
     """The config comes last, so an export that was cut short does not load. It can be repeated."""
-    stored, tokenizer = read_stored(path), Tokenizer.open(model_folder(path))
+    stored, tokenizer = read_stored(path).expanded(), Tokenizer.open(model_folder(path))
     checkpoints = FORMATS[format](stored, out)
-    has_pad = tokenizer.pad < stored.config.vocab_size
-    special_ids = {
-        "bos_token_id": tokenizer.prefix[0] if tokenizer.prefix else None,
-        "eos_token_id": tokenizer.eos,
-        # PyTorch never trains the pad token's embedding, but it does read it.
-        "pad_token_id": tokenizer.pad if has_pad else None,
-    }
-    with exclusive(out):
-        if not is_file(out / _UNFINISHED):
-            require_empty(out, "unfinished export")
-        write_atomically(out / _UNFINISHED, "")
+    special_ids = huggingface.special_ids(stored, tokenizer)
+    with new_folder(out, "export"):
         for folder, (settings, tensors) in checkpoints.items():
             make_folder(folder)
             tensors = {
@@ -41,8 +44,7 @@ def export(path: Path, format: str, out: Path, dtype: DTypeLike | None = None) -
             }
             content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
             write_atomically(folder / "model.safetensors", content)
-            tokenizer.save(folder, with_pad=has_pad)
+            tokenizer.save(folder, with_pad=special_ids["pad_token_id"] is not None)
             stored_as = {"torch_dtype": next(iter(tensors.values())).dtype.name}
             text = json.dumps(settings | special_ids | stored_as, indent=2)
             write_atomically(folder / CONFIG_NAME, text + "\n")
-        (out / _UNFINISHED).unlink()

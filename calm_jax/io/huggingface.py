@@ -1,15 +1,17 @@
 """Hugging Face checkpoints of the Llama family, read and written."""
 
+import re
 from typing import Any
 
 from calm_jax.config import from_dict
 from calm_jax.errors import InputError
-from calm_jax.io import llama
-from calm_jax.io.naming import LLAMA, from_torch, to_torch
+from calm_jax.io import dfloat11, llama, quantized
+from calm_jax.io.naming import LLAMA, from_torch, to_torch, torch_name, torch_shapes
 from calm_jax.io.stored import Checkpoint, Stored, array_shapes
-from calm_jax.io.tensors import read_tensors
+from calm_jax.io.tensors import read_every_file, read_tensors
 from calm_jax.models import TransformerConfig
 from calm_jax.paths import Path
+from calm_jax.text.tokenizer import Tokenizer
 
 # What each one's backbone has that Llama's lacks.
 ARCHITECTURES = {
@@ -31,10 +33,46 @@ def read(folder: Path, settings: dict[str, Any]) -> Stored:
     backbone = llama.read_backbone(settings, folder) | ARCHITECTURES[llama.architecture(settings)]
     raw = {"packing": "paper", **llama.ours(settings, _KEYS), "backbone": backbone}
     config = from_dict(TransformerConfig, raw)
-    tensors = read_tensors(folder)
+    tensors = (read_every_file if settings.get(dfloat11.KEY) else read_tensors)(folder)
+    return Stored(config, None, our_arrays(config, tensors, settings, folder))
+
+
+def our_arrays(
+    config: TransformerConfig, tensors: dict[str, Any], settings: dict[str, Any], folder: Path
+) -> dict[str, Any]:
+    shapes, spare = array_shapes(config, None), ""
+    if coding := settings.get(dfloat11.KEY):
+        theirs = torch_shapes(shapes, _RENAMES)
+        theirs["lm_head.weight"] = theirs["model.embed_tokens.weight"]
+        tensors = dfloat11.decode(tensors, coding, theirs, folder)
+    if coding := settings.get(quantized.KEY):
+        tensors = quantized.decode(tensors, coding, folder)
+        # AutoGPTQ gives every module a bias, of zeros where the model has none.
+        zeros = [name for name in tensors if name.endswith(".bias") and not tensors[name].any()]
+        spare = "|".join(map(re.escape, zeros))
     if config.tied and "lm_head.weight" in tensors:  # a tied tensor is under either name, or both
         tensors.setdefault("model.embed_tokens.weight", tensors.pop("lm_head.weight"))
-    return Stored(config, None, from_torch(tensors, array_shapes(config, None), _RENAMES))
+    return from_torch(tensors, shapes, _RENAMES, spare)
+
+
+def their_name(ours: str) -> str:
+    return torch_name(ours, _RENAMES)
+
+
+def architecture_of(config: Any) -> str | None:
+    if not isinstance(config, TransformerConfig):
+        return None
+    traits = {"qkv_bias": config.backbone.qkv_bias, "qk_norm": config.backbone.qk_norm}
+    return next((name for name, its in ARCHITECTURES.items() if its == traits), None)
+
+
+def special_ids(stored: Stored, tokenizer: Tokenizer) -> dict[str, int | None]:
+    return {
+        "bos_token_id": tokenizer.prefix[0] if tokenizer.prefix else None,
+        "eos_token_id": tokenizer.eos,
+        # PyTorch never trains the pad token's embedding, but it does read it.
+        "pad_token_id": tokenizer.pad if tokenizer.pad < stored.config.vocab_size else None,
+    }
 
 
 def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
@@ -44,9 +82,7 @@ def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
             f"Hugging Face's format has no place for a model of kind {config.kind}. "
             "Use --format original."
         )
-    traits = {"qkv_bias": config.backbone.qkv_bias, "qk_norm": config.backbone.qk_norm}
-    name = next((name for name, its in ARCHITECTURES.items() if its == traits), None)
-    if name is None:
+    if (name := architecture_of(config)) is None:
         raise InputError("No Hugging Face architecture has both qkv_bias and qk_norm.")
     settings = {
         "architectures": [name],

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from calm_jax.errors import InputError
+from calm_jax.io import quantized
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.paths import Path
 
@@ -28,7 +29,7 @@ _SCALING = {
     "original_positions": "original_max_position_embeddings",
 }
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-_ABSENT = "use_sliding_window", "quantization_config", "dfloat11_config"
+_ABSENT = ("use_sliding_window",)
 
 
 def ours(settings: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
@@ -48,6 +49,8 @@ def require_supported(settings: Mapping[str, Any], name: str) -> None:
     wrong = [key for key, value in _FIXED.items() if settings.get(key, value) != value]
     if wrong := wrong + [key for key in _ABSENT if settings.get(key)]:
         raise InputError(f"{name} has {wrong[0]} = {settings[wrong[0]]}, which is not supported.")
+    if settings.get(quantized.KEY):
+        quantized.require_supported(settings[quantized.KEY], name)
 
 
 def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:

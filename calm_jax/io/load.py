@@ -7,18 +7,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from calm_jax.core.sharding import shardings
-from calm_jax.core.trees import with_arrays
 from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
-from calm_jax.io import huggingface, llama, original, run
-from calm_jax.io.stored import Stored, abstract_model
+from calm_jax.io import compressed, dfloat11, huggingface, llama, original, run
+from calm_jax.io.stored import Stored
 from calm_jax.paths import Path, PathLike, as_path, is_file
 from calm_jax.storage import read_json
 from calm_jax.text import hub
 from calm_jax.text.tokenizer import FILES, Tokenizer
+from calm_jax.weights import Packed
 
 _READERS = {
     name: module.read for module in (original, huggingface) for name in module.ARCHITECTURES
@@ -41,17 +42,22 @@ class Loaded:
 
 
 def load(
-    path: PathLike, *, dtype: DTypeLike | None = None, sampling_steps: int | None = None
+    path: PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    sampling_steps: int | None = None,
+    offload: bool = False,
 ) -> Loaded:
     """Loads a model without PyTorch, and without running any code in its checkpoint.
 
-    Under `jax.set_mesh`, the weights are placed on that mesh.
+    Under `jax.set_mesh`, the weights are placed on that mesh. Compressed ones stay compressed.
 
     Args:
-        path: A run (its last checkpoint), `RUN/checkpoints/STEP`, a folder in the original's format
-            or Hugging Face's, or OWNER/NAME on Hugging Face.
+        path: A run (its last checkpoint), `RUN/checkpoints/STEP`, a folder that `calm compress`
+            wrote, one in the original's format or Hugging Face's, or OWNER/NAME on Hugging Face.
         dtype: For weights and computation. By default float32 on a CPU, and bfloat16 elsewhere.
         sampling_steps: For a flow or diffusion head, in place of the number that it has stored.
+        offload: Whether the backbone's layers stay in host memory, and are fetched for each use.
     """
     folder, dtype = locate(path), compute_dtype(dtype)
     stored, tokenizer = read_stored(folder), Tokenizer.open(model_folder(folder))
@@ -66,23 +72,48 @@ def load(
             raise InputError("--sampling-steps is for a model with a flow or diffusion head.")
         head = dataclasses.replace(config.head, sampling_steps=sampling_steps)
         config = dataclasses.replace(config, head=head)
-    model = with_arrays(
-        abstract_model(config, stored.autoencoder, dtype), stored.arrays
-    ).unstacked()
+    model = stored._replace(config=config).model(dtype)
+    placed = _place_offloaded(model, dtype) if offload else place(model, dtype)
+    return Loaded(placed, tokenizer, stored.window)
+
+
+def place(tree: Any, dtype: DTypeLike, memory: str = "device") -> Any:
+    """Moves a module from NumPy onto the mesh in force, with all but `Packed` weights in `dtype`."""
     mesh = jax.sharding.get_mesh()
 
-    def place(array: Any, sharding: Any = None) -> jax.Array:
-        return jax.device_put(np.asarray(array, dtype, "C"), sharding)
+    def put(node: Any, sharding: Any = None) -> Any:
+        cast = None if isinstance(node, Packed) else dtype
+        return jax.device_put(jax.tree.map(lambda a: np.asarray(a, cast, "C"), node), sharding)
 
-    placed = jax.tree.map(place, model, *([] if mesh.empty else [shardings(mesh, model)]))
-    return Loaded(placed, tokenizer, stored.window)
+    if not mesh.empty:
+        places = [jax.tree.map(lambda s: s.with_memory_kind(memory), shardings(mesh, tree))]
+    elif memory != "device":
+        host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind=memory)
+        places = [jax.tree.map(lambda _: host, tree)]
+    else:
+        places = []
+    return jax.tree.map(put, tree, *places, is_leaf=lambda node: isinstance(node, Packed))
+
+
+def _place_offloaded(model: Any, dtype: DTypeLike) -> Any:
+    if not hasattr(model, "backbone"):
+        raise InputError("Offloading is for a backbone's layers, and an autoencoder has none.")
+    layers = model.backbone.layers
+    model.backbone.layers = nnx.List()
+    placed = place(model, dtype)
+    placed.backbone.layers, placed.backbone.offloaded = place(layers, dtype, "pinned_host"), True
+    return placed
 
 
 def locate(name: PathLike) -> Path:
     """The model's path, after downloading it if it is a name on Hugging Face."""
     if (path := as_path(name)).exists() or not hub.is_name(path):
         return path
-    _reader(hub.download(str(path), [llama.CONFIG_NAME]), str(path))  # refuse before the weights
+    folder = hub.download(str(path), [llama.CONFIG_NAME, compressed.MANIFEST.name])
+    if not compressed.MANIFEST.is_in(folder):
+        _reader(folder, str(path))  # refuse before the weights
+        if read_json(folder / llama.CONFIG_NAME).get(dfloat11.KEY):
+            return hub.download(str(path), [*FILES, "*.safetensors"])
     folder = hub.download(str(path), [*FILES, "model*.safetensors", "model.safetensors.index.json"])
     if not any(folder.glob("model*.safetensors")):
         hub.download(str(path), ["pytorch_model*.bin", "pytorch_model.bin.index.json"])
@@ -98,7 +129,7 @@ def model_folder(path: Path) -> Path:
         and run.MANIFEST.is_in(run_folder)
     ):
         return run_folder
-    marks = run.MANIFEST.name, llama.CONFIG_NAME
+    marks = run.MANIFEST.name, compressed.MANIFEST.name, llama.CONFIG_NAME
     if any(is_file(path / mark) for mark in marks):
         return path
     inside = sorted(str(file.parent) for mark in marks for file in path.glob(f"*/{mark}"))
@@ -111,6 +142,8 @@ def read_stored(path: Path) -> Stored:
     folder = model_folder(path)
     if run.MANIFEST.is_in(folder):
         return run.read_run(folder, None if folder == path else int(path.name))
+    if compressed.MANIFEST.is_in(folder):
+        return compressed.read(folder)
     return _reader(folder, str(folder))()
 
 

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from calm_jax.errors import InputError
+from calm_jax.io.stored import in_layer
+from calm_jax.weights import Packed
 
-Tensors = dict[str, np.ndarray]
+Tensors = dict[str, Any]
 
 # Patterns in our names → theirs, applied in order. A `|` and an axis and a half of it, as in
 # "weight|0 1", say that ours is that part of a tensor which is twice as long.
@@ -36,14 +38,26 @@ def _place(ours: str, renames: Renames) -> _Place:
     for pattern, replacement in renames.items():
         name = re.sub(pattern, replacement, name)
     name, _, half = name.partition("|")
-    is_linear = ours.endswith(".weight") and not ours.endswith(
-        ("embedding.weight", "output.weight")
-    )
-    return _Place(name, tuple(map(int, half.split())), is_linear)
+    return _Place(name, tuple(map(int, half.split())), is_linear(ours))
+
+
+def is_linear(ours: str) -> bool:
+    """Whether this is a matrix of [inputs, outputs], which PyTorch holds transposed."""
+    return ours.endswith(".weight") and not ours.endswith(("embedding.weight", "output.weight"))
+
+
+def torch_name(ours: str, renames: Renames) -> str:
+    """For an array that is named with its layer."""
+    return _place(ours, renames).name.replace("{}.", "")
+
+
+def torch_shapes(shapes: Mapping[str, Any], renames: Renames) -> dict[str, tuple[int, ...]]:
+    hollow = {name: np.broadcast_to(0, like.shape) for name, like in shapes.items()}
+    return {name: tensor.shape for name, tensor in to_torch(hollow, renames).items()}
 
 
 def from_torch(
-    tensors: Mapping[str, np.ndarray], shapes: Mapping[str, Any], renames: Renames, spare: str = ""
+    tensors: Mapping[str, Any], shapes: Mapping[str, Any], renames: Renames, spare: str = ""
 ) -> Tensors:
     """An array for each of our `shapes`. Only tensors that match `spare` may be left over."""
     unused, arrays = set(tensors), {}
@@ -51,6 +65,8 @@ def from_torch(
     def take(name: str, place: _Place) -> np.ndarray:
         if name not in tensors:
             raise InputError(f"The config implies the tensor {name}, which the weights lack.")
+        if isinstance(tensors[name], np.ndarray) and tensors[name].dtype.kind in "iu":
+            raise InputError(f"{name} holds integers, and the config names no quantization.")
         unused.discard(name)
         array = tensors[name].T if place.transposed else tensors[name]
         return np.array_split(array, 2, place.half[0])[place.half[1]] if place.half else array
@@ -64,7 +80,10 @@ def from_torch(
                 raise InputError(
                     f"{name} has the shape {tensors[name].shape}, which does not fit the config."
                 )
-        arrays[ours] = np.stack(parts) if stacked else parts[0]
+        if stacked and any(isinstance(part, Packed) for part in parts):
+            arrays |= {in_layer(ours, index): part for index, part in enumerate(parts)}
+        else:
+            arrays[ours] = np.stack(parts) if stacked else parts[0]
     for name in sorted(unused):
         if not name.endswith("rotary_emb.inv_freq") and not re.fullmatch(spare, name):
             raise InputError(

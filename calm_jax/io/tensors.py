@@ -12,18 +12,34 @@ from calm_jax.io.torch_pickle import read_torch_file
 from calm_jax.paths import Path, is_file
 from calm_jax.storage import read_json
 
-_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
+_DTYPES: dict[str, Any] = {
+    "BF16": jnp.bfloat16,
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
+}
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+def parse_safetensors(content: bytes, path: Path) -> dict[str, np.ndarray]:
     try:
-        tensors = safetensors.deserialize(path.read_bytes())
+        tensors = safetensors.deserialize(content)
         return {
             name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
             for name, tensor in tensors
         }
     except (safetensors.SafetensorError, KeyError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    return parse_safetensors(path.read_bytes(), path)
+
+
+def read_every_file(folder: Path) -> dict[str, np.ndarray]:
+    """DFloat11 has a safetensors file for each layer, and no index of them."""
+    tensors: dict[str, np.ndarray] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        tensors |= _read_safetensors(path)
+    return tensors
 
 
 _READERS: dict[str, Callable[[Path], dict[str, np.ndarray]]] = {

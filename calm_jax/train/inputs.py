@@ -55,8 +55,8 @@ class Start(NamedTuple):
 
 
 def read_model(path: Path, data: Mixture) -> Stored:
-    """The model at `path`, which must share the tokenizer of `data`."""
-    stored, home = read_stored(path), model_folder(path)
+    """The model at `path`, which must share the tokenizer of `data`. A compressed one is expanded."""
+    stored, home = read_stored(path).expanded(), model_folder(path)
     Tokenizer.open(home).require_same(data.tokenizer, str(home), str(data.corpora[0].folder))
     return stored
 

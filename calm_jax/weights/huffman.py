@@ -45,7 +45,7 @@ class Huffman(Packed):
             slab = lax.bitcast_convert_type(bits << 16, jnp.float32).astype(x.dtype)
             return jnp.dot(x, slab, preferred_element_type=jnp.float32)
 
-        return by_slabs(product, len(x), self.inputs, size)
+        return by_slabs(product, x, size)
 
     def _vectors(self, outputs: Array) -> Array:
         bits = self._bits(self.starts[:, outputs], self.fractions[:, outputs])

@@ -40,11 +40,14 @@ def decode(
 ) -> UInt8[Array, "count *places"]:
     """The `count` symbols from each of these bit positions on."""
 
-    def step(position: Array, _: None) -> tuple[Array, Array]:
+    def step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        position, symbols = state
         symbol, length = _read(words, tables, depth, position)
-        return position + length, symbol.astype(jnp.uint8)
+        return position + length, symbols.at[index].set(symbol.astype(jnp.uint8))
 
-    return lax.scan(step, starts, length=count)[1]
+    # A scan's outputs start as zeros, which XLA would allocate for every layer at once.
+    unwritten = jnp.broadcast_to(starts.astype(jnp.uint8), (count, *starts.shape))
+    return lax.fori_loop(0, count, step, (starts, unwritten))[1]
 
 
 @jax.jit

@@ -62,8 +62,9 @@ def slice_outputs(tree: Any, start: Array | int, size: int) -> Any:
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size, 1), tree)
 
 
-def by_slabs(product: Callable[[Any, int], Array], rows: int, inputs: int, outputs: int) -> Array:
-    """[rows, outputs], from `product(start, size)` of a few outputs at a time."""
+def by_slabs(product: Callable[[Any, int], Array], x: Array, outputs: int) -> Array:
+    """[rows, outputs], from `product(start, size)` of `x` with a few outputs at a time."""
+    rows, inputs = x.shape
     most = _CPU_SLAB if target_device().platform == "cpu" else _ACCELERATOR_SLAB
     count = -(-outputs // max(most // inputs // 128 * 128, 128))
     if count == 1 or inputs * outputs <= most:
@@ -74,7 +75,9 @@ def by_slabs(product: Callable[[Any, int], Array], rows: int, inputs: int, outpu
         start = jnp.minimum(index * size, outputs - size)  # the last overlaps the one before
         return lax.dynamic_update_slice_in_dim(result, product(start, size), start, 1)
 
-    return lax.fori_loop(0, count, step, jnp.zeros((rows, outputs), jnp.float32))
+    # Zeros depend on nothing, so XLA would allocate every layer's at the start of the program.
+    unwritten = jnp.broadcast_to(x[:, :1].astype(jnp.float32), (rows, outputs))
+    return lax.fori_loop(0, count, step, unwritten)
 
 
 def _one_row(x: Float[Array, "1 inputs"], code: Code) -> Float[Array, "1 outputs"]:
@@ -93,4 +96,4 @@ def matmul(x: Float[Array, "rows inputs"], code: Code) -> Float[Array, "rows out
             return _one_row(x, slab)
         return jnp.dot(x, expand(slab).astype(x.dtype), preferred_element_type=jnp.float32)
 
-    return by_slabs(product, len(x), *code.shape)
+    return by_slabs(product, x, code.shape[1])

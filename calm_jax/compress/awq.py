@@ -1,0 +1,57 @@
+"""AWQ (Lin et al., 2024): the weights of large inputs are scaled up before they are rounded.
+
+The inverse scales stay with the matrix, and multiply its input. So each matrix has its own, whatever
+comes before it, be that attention with shared KV heads or the activation inside a head.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from calm_jax.compress.moments import Moments, squared_output
+from calm_jax.compress.rounding import Format, flat
+from calm_jax.weights import LowBit
+
+_EXPONENTS = np.linspace(0, 1, 21, dtype=np.float32)
+_SHARES = np.linspace(1, 0.55, 10, dtype=np.float32)  # of a group's range that its grid covers
+_QUIETEST = 1e-4  # an input's size, as a share of the largest
+
+
+def awq(matrix: Float[np.ndarray, "inputs outputs"], moments: Moments, format: Format) -> LowBit:
+    """Searches the exponent s of (mean |x|)ˢ, and then how far to clip each group."""
+    *rounded, input_scales = jax.device_get(_search(matrix, moments, format))
+    return format.pack(*rounded, input_scales=input_scales.astype(jnp.bfloat16))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _search(matrix: Array, moments: Moments, format: Format) -> tuple[Array, ...]:
+    matrix, largest = matrix.astype(jnp.float32), moments.magnitudes.max()
+    sizes = jnp.maximum(moments.magnitudes / jnp.where(largest > 0, largest, 1), _QUIETEST)
+
+    def inverse_scales(exponent: Array) -> Array:
+        centred = sizes / jnp.sqrt(sizes.max() * sizes.min())
+        return lax.reduce_precision(centred**-exponent, 8, 7)[:, None]
+
+    def error(exponent: Array) -> Array:
+        groups, real = format.grouped(matrix / inverse_scales(exponent))
+        grid = format.fit(groups, real)
+        rounded = grid.values(grid.integers(groups)).reshape(-1, matrix.shape[1])[: len(matrix)]
+        return squared_output(rounded * inverse_scales(exponent) - matrix, moments.gram)
+
+    inverse = inverse_scales(jnp.asarray(_EXPONENTS)[lax.map(error, _EXPONENTS).argmin()])
+    groups, real = format.grouped(matrix / inverse)
+    count, size, _ = groups.shape
+    gram = jnp.pad(inverse * moments.gram * inverse.T, (0, count * size - len(matrix)))
+    blocks = jnp.einsum("gigj->gij", gram.reshape(count, size, count, size))
+
+    def group_errors(share: Array) -> Array:
+        grid = format.fit(groups, real, share)
+        change = grid.values(grid.integers(groups)) - groups
+        return jnp.sum(change * jnp.matmul(blocks, change, precision="highest"), 1, keepdims=True)
+
+    grid = format.fit(groups, real, jnp.asarray(_SHARES)[lax.map(group_errors, _SHARES).argmin(0)])
+    return *flat(grid.integers(groups), grid, len(matrix)), inverse[:, 0]

@@ -1,0 +1,158 @@
+"""Compresses a stored model into a folder."""
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from calm_jax.compress.awq import awq
+from calm_jax.compress.calibration import Calibrated, calibrate
+from calm_jax.compress.gptq import gptq
+from calm_jax.compress.rounding import Format, round_to_nearest
+from calm_jax.compress.summary import summarize
+from calm_jax.compress.text import Calibration
+from calm_jax.core.trees import name_of
+from calm_jax.errors import InputError
+from calm_jax.io import compressed
+from calm_jax.io.export import new_folder
+from calm_jax.io.load import locate, model_folder, read_stored
+from calm_jax.io.naming import is_linear
+from calm_jax.io.stored import Stored
+from calm_jax.paths import PathLike, as_path
+from calm_jax.progress import progress
+from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.weights import Dense, Lossless, Packed, dfloat11
+from calm_jax.weights.packed import bfloat16_bits, require_size
+
+__all__ = ["METHODS", "Calibration", "compress"]
+
+_CALIBRATED = {"gptq": gptq, "awq": awq}
+_LOSSLESS = "lossless", "dfloat11"
+METHODS = (*_LOSSLESS, "rtn", *_CALIBRATED)
+
+
+def compress(
+    model: PathLike,
+    out: PathLike,
+    method: str,
+    *,
+    bits: int | None = None,
+    group_size: int | None = None,
+    embedding_bits: int | None = None,
+    calibration: Calibration | None = None,
+    keep: Sequence[str] = (),
+    dtype: DTypeLike | None = None,
+) -> dict[str, Any]:
+    """Writes a folder that `load` takes, reads it back, and returns the summary.
+
+    Args:
+        model: Anything that `load` takes.
+        method: One of `METHODS`.
+        bits: 2, 3, 4 (the default) or 8, for rtn, gptq and awq.
+        group_size: How many inputs share a scale: a multiple of 32, by default 128.
+        embedding_bits: For the embeddings, which are rounded to nearest. By default 8.
+        calibration: The text for gptq and awq.
+        keep: Patterns, such as `head.*`, of the matrices to leave dense.
+        dtype: To round the model to first. Lossless coding refuses any but bfloat16 weights.
+    """
+    _check_options(method, (bits, group_size, embedding_bits), calibration)
+    linear = Format(4 if bits is None else bits, 128 if group_size is None else group_size)
+    table = dataclasses.replace(linear, bits=8 if embedding_bits is None else embedding_bits)
+    source, folder = locate(model), as_path(out)
+    stored, tokenizer = read_stored(source), Tokenizer.open(model_folder(source))
+    original_bytes = {name: array.nbytes for name, array in stored.unstacked().items()}
+    arrays = {n: np.asarray(array, dtype) for n, array in stored.expanded().unstacked().items()}
+    stored = stored._replace(arrays=arrays)
+    names, dense = _choose(stored, method, keep)
+    windows = calibration and calibration.read(stored.config, stored.window, tokenizer, str(model))
+    with new_folder(folder, "compression"):
+        calibrated: dict[str, Calibrated] = {}
+        if method == "dfloat11":
+            narrow = {name: bfloat16_bits(arrays[name]).view(jnp.bfloat16) for name in names}
+            compressed.write_dfloat11(
+                stored._replace(arrays=arrays | narrow), names, tokenizer, folder
+            )
+        else:
+            tables = [name for name in names if not is_linear(name)]
+            packed = _encode(arrays, tables if calibration else names, method, linear, table)
+            if calibration:
+                calibrated = calibrate(
+                    stored._replace(arrays=arrays | packed),
+                    set(names) - set(tables),
+                    functools.partial(_CALIBRATED[method], format=linear),
+                    np.asarray(windows),
+                    batch_size=calibration.batch_size,
+                    seed=calibration.seed,
+                )
+                packed |= {name: result.weight for name, result in calibrated.items()}
+                unreached = [name for name in names if name not in packed]
+                packed |= {name: round_to_nearest(arrays[name], linear) for name in unreached}
+            for name in names:
+                if packed[name].nbytes >= arrays[name].nbytes:
+                    dense[name] = "coding would not make it smaller"
+                    del packed[name]
+            compressed.write(stored._replace(arrays=arrays | packed), tokenizer, folder)
+        summary = summarize(folder, arrays, original_bytes, dense, calibrated)
+    tokens = {"calibration_tokens": np.size(windows)} if calibration else {}
+    return {"path": str(folder), "method": method, **tokens, **summary}
+
+
+def _check_options(method: str, sizes: Sequence[int | None], calibration: Any) -> None:
+    if method not in METHODS:
+        raise InputError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
+    if method in _LOSSLESS and any(size is not None for size in sizes):
+        raise InputError(
+            f"{method} keeps every bit. --bits, --embedding-bits and --group-size go with rtn, "
+            "gptq and awq."
+        )
+    if method in _CALIBRATED and not calibration:
+        raise InputError(f"{method} needs --calibration: text like what the model will read.")
+    if calibration and method not in _CALIBRATED:
+        raise InputError(f"{method} reads no text. --calibration goes with gptq and awq.")
+
+
+def _choose(stored: Stored, method: str, keep: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The matrices to compress, and why each of the others stays dense."""
+    nodes = jax.tree.leaves_with_path(stored.model("float32"), lambda n: isinstance(n, Dense))
+    weights = {name_of(path) for path, node in nodes if isinstance(node, Dense)}
+    matrices = [name for name, array in stored.arrays.items() if array.ndim > 1]
+    dense = {name: "it is no layer's Weight" for name in matrices if name not in weights}
+    for pattern in keep:
+        if not (
+            kept := fnmatch.filter(matrices, pattern) + fnmatch.filter(matrices, f"{pattern}.*")
+        ):
+            raise InputError(f"--keep {pattern} matches no matrix. One is called {matrices[-1]}.")
+        dense |= dict.fromkeys(kept, "--keep names it")
+    for name in [name for name in matrices if name not in dense]:
+        matrix = stored.arrays[name]
+        require_size(matrix.size)
+        if method in _LOSSLESS:
+            bfloat16_bits(matrix)  # refuses before anything is written
+        elif not np.isfinite(matrix).all():
+            raise InputError(f"{name} has Inf or NaN. Use --method lossless, or --keep {name}.")
+        if method == "dfloat11" and not dfloat11.can_hold(matrix):
+            dense[name] = "DFloat11 has no code for Inf, NaN or sizes over 1e34"
+    return [name for name in matrices if name not in dense], dense
+
+
+def _encode(
+    arrays: dict[str, Any], names: Sequence[str], method: str, linear: Format, table: Format
+) -> dict[str, Packed]:
+    """Without calibration."""
+
+    def encode(matrix: np.ndarray, format: Format) -> Packed:
+        return Lossless.encode(matrix) if method in _LOSSLESS else round_to_nearest(matrix, format)
+
+    packed = {}
+    with progress("Encoding", len(names)) as advance:
+        for name in names:
+            array = arrays[name]
+            packed[name] = encode(array, linear) if is_linear(name) else encode(array.T, table).T
+            advance(1)
+    return packed

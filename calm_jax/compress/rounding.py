@@ -1,0 +1,105 @@
+"""Round-to-nearest, and the grids that GPTQ and AWQ round to as well."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from calm_jax.errors import InputError
+from calm_jax.kernels.packed_matmul.code import UNIT
+from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
+from calm_jax.weights import LowBit
+
+_OUTPUTS_AT_ONCE = 8192
+
+
+class Grid(NamedTuple):
+    """The levels of each group and output: (integer − zero) · scale."""
+
+    scales: Float[Array, "*groups 1 outputs"]
+    zeros: Float[Array, "*groups 1 outputs"]
+    top: int
+
+    def integers(self, weights: Array) -> Array:
+        return jnp.clip(jnp.round(weights / self.scales) + self.zeros, 0, self.top)
+
+    def values(self, integers: Array) -> Array:
+        return (integers - self.zeros) * self.scales
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How many bits a weight gets, and how many consecutive inputs share a grid."""
+
+    bits: int = 4
+    group_size: int = 128
+
+    def __post_init__(self) -> None:
+        if self.bits not in WIDTHS:
+            raise InputError(f"A weight takes 2, 3, 4 or 8 bits, not {self.bits}.")
+        if self.group_size < 1 or self.group_size % UNIT:
+            raise InputError(f"--group-size must be a multiple of {UNIT}, not {self.group_size}.")
+
+    def size(self, inputs: int) -> int:
+        return min(self.group_size, inputs + -inputs % UNIT)
+
+    def grouped(self, matrix: Array) -> tuple[Float[Array, "groups size outputs"], Array]:
+        """Zeros fill the last group, and the mask says which inputs are real."""
+        size = self.size(len(matrix))
+        padded = jnp.pad(matrix.astype(jnp.float32), [(0, -len(matrix) % size), (0, 0)])
+        real = jnp.arange(len(padded)) < len(matrix)
+        return padded.reshape(-1, size, matrix.shape[1]), real.reshape(-1, size, 1)
+
+    def fit(
+        self,
+        groups: Float[Array, "*groups size outputs"],
+        real: Bool[Array, "*groups size 1"],
+        share: Array | float = 1.0,
+    ) -> Grid:
+        """Grids over this `share` of each group's range. Zero and constant groups are exact."""
+        low = jnp.where(real, groups, jnp.inf).min(-2, keepdims=True)
+        high = jnp.where(real, groups, -jnp.inf).max(-2, keepdims=True)
+        bottom, top = share * jnp.minimum(low, 0), 2**self.bits - 1
+        # Rounded up to bfloat16 now, so that the integers suit the scale that is stored.
+        steps = lax.reduce_precision((share * jnp.maximum(high, 0) - bottom) / top * 1.004, 8, 7)
+        scales = jnp.where(low == high, jnp.abs(low), steps)
+        scales = jnp.where(scales > 0, scales, 1)
+        return Grid(scales, jnp.round(-bottom / scales), top)
+
+    def pack(self, integers: Any, scales: Any, zeros: Any, **options: Any) -> LowBit:
+        """The scales stay float32 only if a constant group needs that."""
+        narrow = np.asarray(scales).astype(jnp.bfloat16)
+        scales = narrow if np.array_equal(narrow.astype(np.float32), scales) else scales
+        size = self.size(len(integers))
+        return LowBit.from_integers(
+            integers, scales, zeros, bits=self.bits, group_size=size, **options
+        )
+
+
+def flat(integers: Array, grid: Grid, inputs: int) -> tuple[Array, Array, Array]:
+    """What `Format.pack` takes, from groups."""
+    rows = integers.reshape(-1, integers.shape[-1])[:inputs]
+    return rows.astype(jnp.uint8), grid.scales[:, 0], grid.zeros[:, 0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _round(matrix: Array, format: Format) -> tuple[Array, Array, Array]:
+    groups, real = format.grouped(matrix)
+    grid = format.fit(groups, real)
+    return flat(grid.integers(groups), grid, len(matrix))
+
+
+def round_to_nearest(matrix: Float[np.ndarray, "inputs outputs"], format: Format) -> LowBit:
+    """Rounds each weight by itself.
+
+    >>> round_to_nearest(np.array([[0.0], [1.0], [2.2], [3.0]]), Format(bits=2)).materialize().T
+    Array([[0.       , 1.0078125, 2.015625 , 3.0234375]], dtype=float32)
+    """
+    firsts = range(0, matrix.shape[1], _OUTPUTS_AT_ONCE)
+    parts = [jax.device_get(_round(matrix[:, i : i + _OUTPUTS_AT_ONCE], format)) for i in firsts]
+    return format.pack(*(np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True)))

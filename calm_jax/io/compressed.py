@@ -1,0 +1,128 @@
+"""The folder that `calm compress` writes: safetensors, and a manifest with their checksum."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from calm_jax.config import from_dict
+from calm_jax.core.trees import named_arrays
+from calm_jax.errors import InputError
+from calm_jax.io import dfloat11, huggingface
+from calm_jax.io.llama import CONFIG_NAME
+from calm_jax.io.naming import is_linear
+from calm_jax.io.stored import Stored, array_shapes
+from calm_jax.io.tensors import parse_safetensors
+from calm_jax.models import MODELS, AutoencoderConfig
+from calm_jax.paths import Path, is_file
+from calm_jax.storage import Manifest, read_json, write_atomically
+from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.weights import Lossless, LowBit, Packed
+
+MANIFEST = Manifest("calm-compressed.json", version=1)
+TENSORS = "model.safetensors"
+
+_FORMATS: dict[str, Any] = {"lossless": Lossless, "low-bit": LowBit}
+_REMEDY = "Copy or compress the model again."
+
+
+def write(stored: Stored, tokenizer: Tokenizer, out: Path) -> None:
+    """A model whose arrays are named by layer, and may be `Lossless` or `LowBit`."""
+    tensors, formats = {}, {}
+    for name, array in stored.arrays.items():
+        if isinstance(array, Packed):
+            kind = next(kind for kind, cls in _FORMATS.items() if isinstance(array, cls))
+            formats[name] = {"format": kind, **_FORMATS[kind].settings(array)}
+            tensors |= {f"{name}.{part}": value for part, value in named_arrays(array).items()}
+        else:
+            tensors[name] = array
+    _write(stored, tensors, {"weights": formats}, tokenizer, out)
+
+
+def write_dfloat11(
+    stored: Stored, chosen: Collection[str], tokenizer: Tokenizer, out: Path
+) -> None:
+    """Codes the `chosen` matrices. A model that Hugging Face knows gets its names and config."""
+    if huggingface.architecture_of(stored.config):
+        settings, tensors = huggingface.write(stored.stacked(), out)[out]
+        names = [huggingface.their_name(name) for name in chosen]
+        coding, tensors = dfloat11.encode(tensors, names)
+        settings |= huggingface.special_ids(stored, tokenizer)
+        settings |= {"torch_dtype": "bfloat16", dfloat11.KEY: coding}
+        _write(stored, tensors, {"coding_sha256": _digest(coding)}, tokenizer, out)
+        write_atomically(out / CONFIG_NAME, json.dumps(settings, indent=2) + "\n")
+    else:
+        coding, tensors = dfloat11.encode(_flipped(stored.arrays, chosen), list(chosen))
+        _write(stored, tensors, {"weights": {}, dfloat11.KEY: coding}, tokenizer, out)
+
+
+def _flipped(arrays: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Between our layout of the named matrices and [outputs, inputs]."""
+    return arrays | {name: arrays[name].T for name in names if is_linear(name)}
+
+
+def _write(
+    stored: Stored, tensors: dict[str, Any], layout: dict[str, Any], tokenizer: Tokenizer, out: Path
+) -> None:
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    write_atomically(out / TENSORS, content)
+    tokenizer.save(out, with_pad=tokenizer.pad < stored.config.vocab_size)
+    manifest = {
+        "model": stored.config.to_dict(),
+        "autoencoder": stored.autoencoder and stored.autoencoder.to_dict(),
+        "window": stored.window,
+        "tensors": {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()},
+        **layout,
+    }
+    MANIFEST.write(out, manifest | {"sha256": _digest(manifest)})
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def read(folder: Path) -> Stored:
+    manifest = MANIFEST.read(folder)
+    del manifest["format_version"]
+    if manifest.pop("sha256", None) != _digest(manifest):
+        raise InputError(f"{folder / MANIFEST.name} is damaged or was edited. {_REMEDY}")
+    tensors = _checked_tensors(folder / TENSORS, manifest["tensors"])
+    config = from_dict(MODELS[manifest["model"]["kind"]], manifest["model"])
+    frozen = manifest["autoencoder"] and from_dict(AutoencoderConfig, manifest["autoencoder"])
+    stored = Stored(config, frozen, tensors, manifest["window"])
+    if "weights" not in manifest:
+        if not is_file(folder / CONFIG_NAME):
+            raise InputError(f"{folder / CONFIG_NAME} is missing. {_REMEDY}")
+        settings = read_json(folder / CONFIG_NAME)
+        if _digest(settings.get(dfloat11.KEY, {})) != manifest["coding_sha256"]:
+            raise InputError(f"The {dfloat11.KEY} in {folder / CONFIG_NAME} is damaged. {_REMEDY}")
+        return stored._replace(arrays=huggingface.our_arrays(config, tensors, settings, folder))
+    if dfloat11.KEY in manifest:
+        shapes = array_shapes(config, frozen).items()
+        hollow = Stored(config, frozen, {n: np.broadcast_to(0, a.shape) for n, a in shapes})
+        arrays = hollow.unstacked()
+        flipped = {name: array.shape for name, array in _flipped(arrays, arrays).items()}
+        arrays = dfloat11.decode(tensors, manifest[dfloat11.KEY], flipped, folder)
+        return stored._replace(arrays=_flipped(arrays, arrays.keys() - tensors.keys()))
+    for name, settings in manifest["weights"].items():
+        parts = [key for key in tensors if key.startswith(f"{name}.")]
+        arrays = {key.removeprefix(f"{name}."): tensors.pop(key) for key in parts}
+        tensors[name] = _FORMATS[settings.pop("format")].from_stored(arrays, **settings)
+    return stored
+
+
+def _checked_tensors(path: Path, expected: dict[str, Any]) -> dict[str, Any]:
+    if not is_file(path):
+        raise InputError(f"{path} is missing. {_REMEDY}")
+    content = path.read_bytes()
+    if len(content) < expected["bytes"]:
+        raise InputError(
+            f"{path} is cut off, at {len(content):,} of {expected['bytes']:,} bytes. {_REMEDY}"
+        )
+    if hashlib.sha256(content).hexdigest() != expected["sha256"]:
+        raise InputError(f"{path} is damaged: its checksum is wrong. {_REMEDY}")
+    return parse_safetensors(content, path)
