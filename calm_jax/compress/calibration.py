@@ -101,8 +101,8 @@ def calibrate(
     seed: int,
 ) -> dict[str, Calibrated]:
     """Quantizes those of the named matrices that the `windows` of tokens reach."""
-    model, arrays = stored.model(jnp.float32), stored.unstacked()
-    template, recorder = model, Recorder()
+    template, arrays, recorder = stored.template(jnp.float32), stored.unstacked(), Recorder()
+    model = with_weights(template, arrays)
     batches = [windows[first : first + batch_size] for first in range(0, len(windows), batch_size)]
     keys, stages = jax.random.split(jax.random.key(seed), len(batches)), _STAGES[stored.config.kind]
     results: dict[str, Calibrated] = {}

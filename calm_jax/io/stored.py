@@ -54,8 +54,12 @@ class Stored(NamedTuple):
 
     def model(self, dtype: DTypeLike) -> Any:
         """With separate layers, and its arrays still on the host."""
-        template = abstract_model(self.config, self.autoencoder, dtype)
-        return with_weights(jax.eval_shape(lambda m: m.unstacked(), template), self.unstacked())
+        return with_weights(self.template(dtype), self.unstacked())
+
+    def template(self, dtype: DTypeLike) -> Any:
+        """The dense model with separate layers, and shapes in place of arrays."""
+        stacked = abstract_model(self.config, self.autoencoder, dtype)
+        return jax.eval_shape(lambda model: model.unstacked(), stacked)
 
 
 class Checkpoint(NamedTuple):
