@@ -35,7 +35,7 @@ class Huffman(Packed):
     def _bits(self, starts: Array, fractions: Array) -> UInt32[Array, "inputs n"]:
         count = -(-self.inputs // len(starts))
         runs = huffman.decode(self.words, self.tables, starts, count=count, depth=self.depth)
-        exponents = runs.swapaxes(0, 1).reshape(-1, starts.shape[1])[: self.inputs]
+        exponents = runs.reshape(-1, starts.shape[1])[: self.inputs]
         rest = fractions.astype(jnp.uint32)
         return (rest & 128) << 8 | exponents.astype(jnp.uint32) << 7 | rest & 127
 

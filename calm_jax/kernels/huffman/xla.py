@@ -17,8 +17,8 @@ def _at(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def _read(words: Array, tables: Array, depth: int, position: Array) -> tuple[Array, Array]:
-    """The symbol at each bit position, and its length. No code is longer than `depth` bytes."""
+def _symbol(words: Array, tables: Array, depth: int, position: Array) -> Array:
+    """The one at each bit position. No code is longer than `depth` bytes."""
     index, offset = (position >> 5).astype(jnp.int32), position & 31
     window = _at(words, index) << offset | _at(words, index + 1) >> 1 >> (31 - offset)
     entries, table = tables.ravel(), jnp.int32(0)
@@ -27,26 +27,31 @@ def _read(words: Array, tables: Array, depth: int, position: Array) -> tuple[Arr
         entry = _at(entries, 256 * table + byte).astype(jnp.int32)
         symbol: Array = jnp.where(symbol >= FIRST_LINK, entry, symbol) if level else entry
         table = -symbol & 31
-    return symbol, _at(entries, entries.size - 256 + symbol).astype(jnp.uint32)
+    return symbol.astype(jnp.uint8)
+
+
+def _length(tables: Array, symbol: Array) -> Array:
+    return _at(tables[-1], symbol.astype(jnp.int32)).astype(jnp.uint32)
 
 
 def decode(
     words: UInt32[Array, "words"],
     tables: UInt8[Array, "tables 256"],
-    starts: UInt32[Array, "*places"],
+    starts: UInt32[Array, "runs n"],
     *,
     count: int,
     depth: int,
-) -> UInt8[Array, "count *places"]:
+) -> UInt8[Array, "runs count n"]:
     """The `count` symbols from each of these bit positions on."""
 
     def step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         position, symbols = state
-        symbol, length = _read(words, tables, depth, position)
-        return position + length, symbols.at[index].set(symbol.astype(jnp.uint8))
+        symbols = symbols.at[:, index].set(_symbol(words, tables, depth, position))
+        # Read back, or XLA would look the symbol up a second time for its length.
+        return position + _length(tables, symbols[:, index]), symbols
 
     # A scan's outputs start as zeros, which XLA would allocate for every layer at once.
-    unwritten = jnp.broadcast_to(starts.astype(jnp.uint8), (count, *starts.shape))
+    unwritten = jnp.repeat(starts.astype(jnp.uint8)[:, None], count, 1)
     return lax.fori_loop(0, count, step, (starts, unwritten))[1]
 
 
@@ -64,7 +69,7 @@ def skip(
         return (state[0] < ends) & (state[1] < most)
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, length = _read(words, tables, MAX_BITS // 8, state[0])
+        length = _length(tables, _symbol(words, tables, MAX_BITS // 8, state[0]))
         return state[0] + going(state) * length, state[1] + going(state)
 
     return lax.while_loop(lambda state: going(state).any(), step, (starts, jnp.zeros_like(starts)))

@@ -8,11 +8,13 @@ to decode one unit by elementwise operations, and a kernel supplies the words.
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 UNIT = 32
 RUN = 4  # units; the Pallas kernels take a run in each step
+OCTET = 8  # inputs, whose terms `octet_sums` adds up
 
 
 class Unit(Protocol):
@@ -47,6 +49,9 @@ class Code(Protocol):
     def decode(self, unit: Unit) -> Array:
         """The unit's tile of float32 weights."""
 
+    def octet_sums(self, x: Float[Array, "units 4 8"]) -> Float[Array, "units 4 outputs"]:
+        """Σ x · weight over every 8 inputs, by elementwise operations that XLA fuses into one."""
+
 
 def wide_dtype(array: Any) -> Any:
     return np.int32 if np.issubdtype(array.dtype, np.integer) else np.float32
@@ -55,6 +60,29 @@ def wide_dtype(array: Any) -> Any:
 def field(unit: Unit, array: Any, width: int) -> Array:
     """The tile of the fields that `pack_fields` put into `array`."""
     return (unit.words(array, width) >> (unit.k * width & 31)) & (2**width - 1)
+
+
+def by_unit(array: Array, span: int, units: int) -> Array:
+    """[units, 1, outputs] in 32 bits, from an array with a row for every `span` units."""
+    return jnp.repeat(array.astype(wide_dtype(array)), span, 0)[:units, None]
+
+
+def sums_before(terms: Int[Array, "units outputs"]) -> Int[Array, "units outputs"]:
+    """Over the earlier units of each one's run. XLA's own `cumsum` is not vectorised on a CPU."""
+    runs = jnp.pad(terms, [(0, -len(terms) % RUN), (0, 0)]).reshape(-1, RUN, terms.shape[1])
+    sums = sum(runs[:, i, None] * (np.arange(RUN)[:, None] > i) for i in range(RUN - 1))
+    return jnp.reshape(sums, (-1, terms.shape[1]))[: len(terms)]
+
+
+def octet_words(array: Array, width: int) -> list[tuple[Int[Array, "units 4 outputs"], int]]:
+    """For each place in an octet: the words that hold its field, and the bit at which it starts."""
+    count = 32 // width  # fields in a word
+    if count <= OCTET:
+        words = array.reshape(-1, UNIT // OCTET, OCTET // count, array.shape[1])
+        return [(words[:, :, j // count], j % count * width) for j in range(OCTET)]
+    shifts = np.arange(0, 32, OCTET * width, dtype=np.int32)[:, None]
+    words = (array[:, None] >> shifts).reshape(-1, UNIT // OCTET, array.shape[1])
+    return [(words, j * width) for j in range(OCTET)]
 
 
 def pack_fields(values: np.ndarray, width: int) -> np.ndarray:

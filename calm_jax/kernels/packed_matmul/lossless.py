@@ -15,7 +15,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt8
 
-from calm_jax.kernels.packed_matmul.code import RUN, UNIT, Unit, field, pack_fields
+from calm_jax.kernels.packed_matmul.code import (
+    OCTET,
+    RUN,
+    UNIT,
+    Unit,
+    by_unit,
+    field,
+    octet_words,
+    pack_fields,
+    sums_before,
+)
 
 _WINDOW = 7
 _SLOTS = 8
@@ -78,13 +88,33 @@ class LosslessCode:
         earlier = unit.sum_before(lambda *lines: unit.count_ones(_escaped(*lines)), self.planes)
         rank = unit.spread(earlier) + unit.count_ones(unit.spread(_escaped(*planes)) << (31 - k))
         slot = unit.spread(unit.line(self.escapes, RUN)) >> (4 * (rank - 1) & 31) & 15
-        far = slot - _BELOW + jnp.where(slot > _BELOW, _WINDOW, 0)
         base = unit.spread(unit.line(self.bases, self.shape[0] // UNIT))
-        exponent = base + jnp.where(code == 0, far, code)
-        # The arithmetic shift leaves the sign on top and the fraction in its place.
-        rest = (field(unit, self.fractions, 8) << 24 >> 8) & _SIGN_AND_FRACTION
-        known = (code != 0) | ((rank <= _SLOTS) & (slot != 0))
-        return lax.bitcast_convert_type(jnp.where(known, rest | exponent << 23, 0), jnp.float32)
+        slot = jnp.where(rank <= _SLOTS, slot, 0)
+        return _weight(code, slot, base, field(unit, self.fractions, 8) << 24)
+
+    def octet_sums(self, x: Array) -> Array:
+        """Only an octet's first weight counts escapes. After that, each shifts its field out."""
+        escaped, shift = _escaped(*self.planes), lax.shift_right_logical  # by 32 or more, to zero
+        below = (1 << np.arange(0, UNIT, OCTET, dtype=np.int32)[:, None]) - 1
+        earlier = sums_before(lax.population_count(escaped))[:, None]
+        slots = shift(by_unit(self.escapes, RUN, len(x)), 4 * earlier)
+        slots = shift(slots, 4 * lax.population_count(escaped[:, None] & below))
+        planes = [octet_words(plane, 1)[0][0] << i for i, plane in enumerate(self.planes)]
+        base, total = self.bases.astype(jnp.int32), jnp.float32(0)
+        for place, (words, start) in enumerate(octet_words(self.fractions, 8)):
+            low, middle, high = (plane & 1 << place + i for i, plane in enumerate(planes))
+            code = (low | middle | high) >> place
+            total += x[..., place, None] * _weight(code, slots & 15, base, words << 24 - start)
+            slots = jnp.where(code == 0, shift(slots, 4), slots)
+        return total
+
+
+def _weight(code: Array, slot: Array, base: Array, top_byte: Array) -> Array:
+    far = slot - _BELOW + jnp.where(slot > _BELOW, _WINDOW, 0)
+    exponent = base + jnp.where(code == 0, far, code)
+    # The arithmetic shift leaves the sign on top and the fraction in its place.
+    bits = (top_byte >> 8) & _SIGN_AND_FRACTION | exponent << 23
+    return lax.bitcast_convert_type(jnp.where((code | slot) != 0, bits, 0), jnp.float32)
 
 
 def _best_bases(exponents: np.ndarray) -> np.ndarray:

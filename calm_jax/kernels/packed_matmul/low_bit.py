@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from calm_jax.kernels.packed_matmul.code import UNIT, Unit, field, pack_fields
+from calm_jax.kernels.packed_matmul.code import UNIT, Unit, by_unit, field, octet_words, pack_fields
 
 # The widths of the fields that make up an integer, lowest first. None straddles two words.
 WIDTHS = {2: (2,), 3: (2, 1), 4: (4,), 8: (8,)}
@@ -47,3 +47,15 @@ class LowBitCode:
         for index, (plane, width) in enumerate(zip(self.planes, widths, strict=True)):
             centred += field(unit, plane, width) << sum(widths[:index])
         return centred.astype(jnp.float32) * unit.spread(unit.line(self.scales, span))
+
+    def octet_sums(self, x: Array) -> Array:
+        """Fields are masked where they lie, and `x` makes up for their place."""
+        span, widths = self.group_size // UNIT, WIDTHS[self.bits]
+        total = -x.sum(-1, keepdims=True) * by_unit(self.zeros, span, len(x))
+        for index, (plane, width) in enumerate(zip(self.planes, widths, strict=True)):
+            for place, (words, start) in enumerate(octet_words(plane, width)):
+                if start + width == 32:  # the top bit would be a sign
+                    words, start = words >> start, 0
+                factor = x[..., place, None] * 2.0 ** (sum(widths[:index]) - start)
+                total += factor * (words & (2**width - 1) << start)
+        return total * by_unit(self.scales, span, len(x))

@@ -1,7 +1,6 @@
 """The product in plain XLA: a slab of outputs is decoded, used while it is in cache, and dropped."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,43 +10,35 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from calm_jax.core.mesh import target_device
-from calm_jax.kernels.packed_matmul.code import RUN, UNIT, Code, wide_dtype
+from calm_jax.kernels.packed_matmul.code import OCTET, UNIT, Code, by_unit, sums_before
 
 _CPU_SLAB, _ACCELERATOR_SLAB = 2**20, 2**24  # weights
-_OCTET = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class _Units:
-    """Every `Unit` at once, as [units, 4, 8, outputs], or only one `place` of each 8."""
+    """Every `Unit` at once, as [units, 4, 8, outputs]."""
 
     count: int
-    place: int | None = None
 
     @property
     def k(self) -> Array:
-        places = jnp.arange(UNIT).reshape(-1, _OCTET, 1)
-        return places if self.place is None else places[:, self.place, None]
+        return jnp.arange(UNIT).reshape(-1, OCTET, 1)
 
     def words(self, array: Array, width: int) -> Array:
-        if width <= UNIT // _OCTET:
+        if width <= UNIT // OCTET:
             words = array.reshape(self.count, width, 1, -1)
-            return jnp.repeat(words, UNIT // _OCTET // width, 1)
-        halves = array.reshape(self.count, UNIT // _OCTET, 2, -1)
-        if self.place is None:
-            return jnp.repeat(halves, _OCTET // 2, 2)
-        return halves[:, :, self.place * 2 // _OCTET, None]
+            return jnp.repeat(words, UNIT // OCTET // width, 1)
+        return jnp.repeat(array.reshape(self.count, UNIT // OCTET, 2, -1), OCTET // 2, 2)
 
     def line(self, array: Array, span: int) -> Array:
-        return jnp.repeat(array.astype(wide_dtype(array)), span, 0)[: self.count, None, None]
+        return by_unit(array, span, self.count)[:, None]
 
     def spread(self, line: Array) -> Array:
         return line
 
     def sum_before(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-        terms = jnp.pad(function(*arrays), [(0, -self.count % RUN), (0, 0)])
-        runs = terms.reshape(-1, RUN, terms.shape[1])
-        return self.line((runs.cumsum(1) - runs).reshape(terms.shape), 1)
+        return self.line(sums_before(function(*arrays)), 1)
 
     def count_ones(self, words: Array) -> Array:
         return lax.population_count(words)
@@ -82,10 +73,8 @@ def by_slabs(product: Callable[[Any, int], Array], x: Array, outputs: int) -> Ar
 
 def _one_row(x: Float[Array, "1 inputs"], code: Code) -> Float[Array, "1 outputs"]:
     """Sums 8 weights' terms as it decodes them, so that no decoded weight reaches memory."""
-    units = code.shape[0] // UNIT
-    octets = x.astype(jnp.float32).reshape(units, -1, _OCTET, 1)
-    terms = (octets[:, :, j, None] * code.decode(_Units(units, j)) for j in range(_OCTET))
-    sums = functools.reduce(jnp.add, terms).reshape(-1, code.shape[1])
+    octets = x.astype(jnp.float32).reshape(-1, UNIT // OCTET, OCTET)
+    sums = code.octet_sums(octets).reshape(-1, code.shape[1])
     return jnp.dot(jnp.ones((1, len(sums))), sums, precision="highest")  # faster than a reduction
 
 
