@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from calm_jax.cli import options
+from calm_jax.cli import bench_weights, options
 from calm_jax.cli.output import columns, report
 from calm_jax.errors import InputError
 
@@ -97,3 +97,6 @@ def attention(
     sides = ", ".join(f"{name} {size}" for name, size in shape.items())
     title = f"Attention on {result['device']}, {result['dtype']}: {sides}; median of {repeats}"
     report(result, f"{title}\n{columns(lines)}", as_json)
+
+
+app.command("weights")(bench_weights.command)

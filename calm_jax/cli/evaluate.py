@@ -60,6 +60,7 @@ def command(
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
+    offload: options.Offload = False,
     as_json: options.Json = False,
 ) -> None:
     """Score a model: Brier-1 to -4 and BrierLM, perplexity, or an autoencoder's reconstruction."""
@@ -87,7 +88,9 @@ def command(
     ]
     format = CacheFormat.parse(kv)
     with jax.set_mesh(make_mesh(mesh)):
-        loaded = load(model, dtype=dtype and dtype.value, sampling_steps=sampling_steps)
+        loaded = load(
+            model, dtype=dtype and dtype.value, sampling_steps=sampling_steps, offload=offload
+        )
         metric = _metric(metric, loaded.model.config.kind)
         if metric != Metric.brier and (temperature or candidates or plot or every_offset):
             raise InputError(

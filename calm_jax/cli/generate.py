@@ -47,6 +47,7 @@ def command(
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
+    offload: options.Offload = False,
     as_json: options.Json = False,
 ) -> None:
     """Continue prompts, printing the text as it is drawn."""
@@ -66,7 +67,9 @@ def command(
         None if as_json else _Terminal([f"{text}\n\n" for text in prompt] if chat else prompt)
     )
     with jax.set_mesh(make_mesh(mesh)):
-        loaded = load(model, dtype=dtype and dtype.value, sampling_steps=sampling_steps)
+        loaded = load(
+            model, dtype=dtype and dtype.value, sampling_steps=sampling_steps, offload=offload
+        )
         result = generate(
             loaded.model,
             loaded.tokenizer,

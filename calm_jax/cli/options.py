@@ -34,6 +34,9 @@ Mesh = Annotated[
     str | None,
     Option(metavar="AXIS=SIZE", help="Such as fsdp=4,tensor=2. `data` takes the other devices."),
 ]
+Offload = Annotated[
+    bool, Option("--offload", help="Keep the layers in host memory, and fetch each for its turn.")
+]
 Kv = Annotated[
     str,
     Option(

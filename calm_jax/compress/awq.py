@@ -1,7 +1,7 @@
 """AWQ (Lin et al., 2024): the weights of large inputs are scaled up before they are rounded.
 
-The inverse scales stay with the matrix, and multiply its input. So each matrix has its own, whatever
-comes before it, be that attention with shared KV heads or the activation inside a head.
+The inverse scales stay with the matrix, and multiply its input. So each matrix has its own,
+whatever comes before it, be that attention with shared KV heads or the activation inside a head.
 """
 
 import functools

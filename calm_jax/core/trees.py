@@ -9,6 +9,8 @@ from calm_jax.errors import InputError
 
 Tree = TypeVar("Tree")
 
+HOST_MEMORY = "pinned_host"  # the kind that offloaded arrays are in
+
 
 def name_of(path: Any) -> str:
     words = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
@@ -35,3 +37,9 @@ def with_arrays(template: Tree, arrays: Mapping[str, Any]) -> Tree:
 
 def count_elements(tree: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def resident_bytes(tree: Any) -> int:
+    """What a model's arrays take of device memory, each counted once. Offloaded ones take none."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return sum(array.nbytes for array in arrays if array.sharding.memory_kind != HOST_MEMORY)

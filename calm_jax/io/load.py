@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from calm_jax.core.sharding import shardings
+from calm_jax.core.trees import HOST_MEMORY
 from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.io import compressed, dfloat11, huggingface, llama, original, run
@@ -78,7 +79,7 @@ def load(
 
 
 def place(tree: Any, dtype: DTypeLike, memory: str = "device") -> Any:
-    """Moves a module from NumPy onto the mesh in force, with all but `Packed` weights in `dtype`."""
+    """Moves a module from NumPy onto the mesh in force, in `dtype` where it is not `Packed`."""
     mesh = jax.sharding.get_mesh()
 
     def put(node: Any, sharding: Any = None) -> Any:
@@ -101,7 +102,7 @@ def _place_offloaded(model: Any, dtype: DTypeLike) -> Any:
     layers = model.backbone.layers
     model.backbone.layers = nnx.List()
     placed = place(model, dtype)
-    placed.backbone.layers, placed.backbone.offloaded = place(layers, dtype, "pinned_host"), True
+    placed.backbone.layers, placed.backbone.offloaded = place(layers, dtype, HOST_MEMORY), True
     return placed
 
 

@@ -37,7 +37,7 @@ class Backbone(nnx.Module):
 
     Its layers start out stacked along a leading axis, so that training compiles one of them and
     scans it. `unstacked` gives each its own arrays, which decoding reads without slicing. If it
-    is `offloaded`, those are in host memory, and each layer is fetched while the one before it runs.
+    is `offloaded`, those are in host memory, and each is fetched while the one before it runs.
 
     >>> config = BackboneConfig(layers=2, width=16, feed_forward=32, heads=2)
     >>> Backbone(config, rngs=nnx.Rngs(0))(jax.numpy.ones((1, 5, 16))).shape

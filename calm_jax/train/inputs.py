@@ -55,7 +55,7 @@ class Start(NamedTuple):
 
 
 def read_model(path: Path, data: Mixture) -> Stored:
-    """The model at `path`, which must share the tokenizer of `data`. A compressed one is expanded."""
+    """The model at `path`, expanded if compressed. It must share the tokenizer of `data`."""
     stored, home = read_stored(path).expanded(), model_folder(path)
     Tokenizer.open(home).require_same(data.tokenizer, str(home), str(data.corpora[0].folder))
     return stored

@@ -1,4 +1,4 @@
-"""DFloat11's published layout (Zhang et al., 2025): several matrices in one Huffman-coded stream."""
+"""DFloat11's published layout (Zhang et al., 2025): matrices in one Huffman-coded stream."""
 
 import math
 from collections.abc import Sequence

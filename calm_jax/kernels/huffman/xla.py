@@ -63,7 +63,7 @@ def skip(
     ends: UInt32[Array, "places"],
     most: UInt32[Array, "places"],
 ) -> tuple[UInt32[Array, "places"], UInt32[Array, "places"]]:
-    """Passes at `most` symbols that start before `ends`. Gives the new positions, and the counts."""
+    """Passes at `most` symbols that start before `ends`. Gives new positions and counts."""
 
     def going(state: tuple[Array, Array]) -> Array:
         return (state[0] < ends) & (state[1] < most)

@@ -18,7 +18,7 @@ OCTET = 8  # inputs, whose terms `octet_sums` adds up
 
 
 class Unit(Protocol):
-    """32 inputs of some outputs. A *tile* has an entry for each weight, a *line* for each output."""
+    """32 inputs of some outputs. A *tile* has an entry per weight, and a *line* per output."""
 
     @property
     def k(self) -> Array:

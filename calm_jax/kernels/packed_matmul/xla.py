@@ -1,4 +1,4 @@
-"""The product in plain XLA: a slab of outputs is decoded, used while it is in cache, and dropped."""
+"""The product in plain XLA: a slab of outputs is decoded, used while in cache, and dropped."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
