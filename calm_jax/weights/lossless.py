@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int, UInt16
 
 from calm_jax.kernels.packed_matmul import LosslessCode, packed_matmul
-from calm_jax.kernels.packed_matmul.xla import expand, slice_outputs
+from calm_jax.kernels.packed_matmul.xla import expand, slice_outputs, take_outputs
 from calm_jax.weights.packed import Packed, bfloat16_bits, rounded_up
 
 _OUTPUTS_AT_ONCE = 2048  # while encoding
@@ -90,7 +90,7 @@ class Lossless(Packed):
 
     def _vectors(self, outputs: Array) -> Array:
         ordered = jnp.sort(outputs)  # so that each patch can look for its output
-        wide = expand(jax.tree.map(lambda array: array[:, ordered], self.code))[: self.inputs]
+        wide = expand(take_outputs(self.code, ordered))[: self.inputs]
         bits = (lax.bitcast_convert_type(wide, jnp.uint32) >> 16).astype(jnp.uint16).T
         output, input_ = jnp.divmod(self.positions, self.inputs)
         row = jnp.searchsorted(ordered, output)

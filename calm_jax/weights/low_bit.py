@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from calm_jax.kernels.packed_matmul import LowBitCode, packed_matmul
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
-from calm_jax.kernels.packed_matmul.xla import expand, slice_outputs
+from calm_jax.kernels.packed_matmul.xla import expand, slice_outputs, take_outputs
 from calm_jax.weights.packed import Packed
 
 
@@ -63,7 +63,7 @@ class LowBit(Packed):
         return packed_matmul(x, slice_outputs(self.code, start, size))
 
     def _vectors(self, outputs: Array) -> Array:
-        matrix = expand(jax.tree.map(lambda array: array[:, outputs], self.code))[: self.inputs]
+        matrix = expand(take_outputs(self.code, outputs))[: self.inputs]
         if self.order is not None:
             matrix = matrix[jnp.argsort(self.order)]
         return matrix.T if self.input_scales is None else matrix.T * self.input_scales

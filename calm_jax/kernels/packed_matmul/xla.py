@@ -53,6 +53,15 @@ def slice_outputs(tree: Any, start: Array | int, size: int) -> Any:
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size, 1), tree)
 
 
+def take_outputs(tree: Any, outputs: Array) -> Any:
+    def take(array: Array) -> Array:
+        # As integers, since LLVM aborts the process on some gathers of bfloat16 for AVX2.
+        bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+        return lax.bitcast_convert_type(bits[:, outputs], array.dtype)
+
+    return jax.tree.map(take, tree)
+
+
 def by_slabs(product: Callable[[Any, int], Array], x: Array, outputs: int) -> Array:
     """[rows, outputs], from `product(start, size)` of `x` with a few outputs at a time."""
     rows, inputs = x.shape
