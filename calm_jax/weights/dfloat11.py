@@ -84,8 +84,7 @@ class Stream(NamedTuple):
                 "starts": (places[:-1] - 32 * low).astype(np.uint32).reshape(runs, outputs),
                 "fractions": self.sign_mantissa[first:stop].reshape(outputs, inputs).T,
             }
-            depth = -(-int(self.luts[-1].max()) // 8)
-            matrices.append(Huffman(inputs=inputs, is_table=True, depth=depth, **arrays))
+            matrices.append(Huffman(inputs=inputs, is_table=True, depth=reader.depth, **arrays))
         return matrices
 
 
@@ -126,6 +125,7 @@ class _Reader:
         padded = np.pad(encoded, (0, (chunks + 1) * CHUNK_BYTES - len(encoded)))
         self.words = padded.view(">u4").astype(np.uint32)
         self._tables = _checked_tables(stream.luts)
+        self.depth = -(-int(stream.luts[-1].max()) // 8)
         _require(0 < chunks * _GAP_BITS <= 8 * stream.gaps.size, "gaps are cut off")
         fields = np.unpackbits(stream.gaps, count=chunks * _GAP_BITS).reshape(chunks, _GAP_BITS)
         self._gaps = np.packbits(fields, 1)[:, 0] >> (8 - _GAP_BITS)
@@ -160,26 +160,28 @@ class _Reader:
             )
             words = self.words[2 * batch[:, None] + np.arange(4)].ravel()
             bounds = origins + self._gaps[batch], origins + _CHUNK, limits.astype(np.uint32)
-            ends, counts = huffman.skip(words, self._tables, *bounds)
+            ends, counts = huffman.skip(words, self._tables, *bounds, depth=self.depth)
             results.append(np.stack([np.asarray(ends) - origins, counts]).astype(np.uint8))
         ends, counts = np.concatenate(results, 1)[:, : len(chunks)]
         return ends, counts
 
 
 def _checked_tables(luts: np.ndarray) -> np.ndarray:
-    """Filled up to one shape. Every entry must lead to a symbol that has a length."""
+    """Filled up to one shape.
+
+    DFloat11 leaves stale entries where no code leads, so only one that is used counts as damage.
+    It gives a symbol without a length, and that gets one which no gap agrees with.
+    """
     _require(
         luts.ndim == 2 and luts.shape[1] == 256 and 2 <= len(luts) <= MAX_TABLES + 1,
         "luts have the wrong shape",
     )
-    reached = np.array([0])
-    for _ in range(-(-min(int(luts[-1].max()), MAX_BITS) // 8)):
-        entries = luts[reached].ravel().astype(np.int32)
-        reached = np.unique(256 - entries[entries >= FIRST_LINK])
-        lengths = luts[-1, entries[entries < FIRST_LINK]]
-        _require(
-            np.all(reached < len(luts) - 1) and np.all((lengths > 0) & (lengths <= MAX_BITS)),
-            "luts are damaged",
-        )
-    _require(not len(reached) and luts[-1].max() <= MAX_BITS, "luts are damaged")
-    return np.concatenate([np.resize(luts[:-1], (MAX_TABLES, 256)), luts[-1:]])
+    tables, lengths = luts[:-1], luts[-1]
+    _require(
+        0 < lengths.max() <= MAX_BITS
+        and not lengths[FIRST_LINK:].any()
+        and np.all(256 - tables[tables >= FIRST_LINK].astype(int) < len(tables)),
+        "luts are damaged",
+    )
+    lengths = np.where(lengths > 0, lengths, 2 * _CHUNK)
+    return np.concatenate([np.resize(tables, (MAX_TABLES, 256)), lengths[None]])

@@ -5,6 +5,8 @@ indexed by the stream's next byte. An entry below 240 is the symbol, and an entr
 says to look up the byte after that in table 256 − v. The last row holds each symbol's length.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -55,13 +57,15 @@ def decode(
     return lax.fori_loop(0, count, step, (starts, unwritten))[1]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="depth")
 def skip(
     words: UInt32[Array, "words"],
     tables: UInt8[Array, "tables 256"],
     starts: UInt32[Array, "places"],
     ends: UInt32[Array, "places"],
     most: UInt32[Array, "places"],
+    *,
+    depth: int,
 ) -> tuple[UInt32[Array, "places"], UInt32[Array, "places"]]:
     """Passes at `most` symbols that start before `ends`. Gives new positions and counts."""
 
@@ -69,7 +73,7 @@ def skip(
         return (state[0] < ends) & (state[1] < most)
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        length = _length(tables, _symbol(words, tables, MAX_BITS // 8, state[0]))
+        length = _length(tables, _symbol(words, tables, depth, state[0]))
         return state[0] + going(state) * length, state[1] + going(state)
 
     return lax.while_loop(lambda state: going(state).any(), step, (starts, jnp.zeros_like(starts)))
