@@ -82,7 +82,7 @@ def matrices(model):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_summary_counts_what_is_on_the_disk_and_on_the_device(source, compressed, method):
     folder, summary = compressed(method)
-    files = [path for path in folder.iterdir() if not path.name.startswith(("token", "."))]
+    files = [path for path in folder.iterdir() if not path.name.startswith(("token", "gen", "."))]
     assert summary["bytes"] == sum(path.stat().st_size for path in files)
     assert summary["original_bytes"] == sum(t.nbytes for t in read_tensors(source).values())
     model = calm_jax.load(folder).model

@@ -4,11 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from compilers import compile_for, needs_cuda, needs_libtpu
+from compilers import compile_for, device, needs_cuda, needs_libtpu
+from flax import nnx
 
+from calm_jax import BackboneConfig, TransformerConfig
+from calm_jax.core.trees import HOST_MEMORY, count_elements
 from calm_jax.kernels.packed_matmul import LosslessCode, LowBitCode, packed_matmul
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
+from calm_jax.weights import Dense, Huffman, Lossless, LowBit
 
 CHIPS = [
     *(pytest.param(name, marks=needs_libtpu) for name in ("v5e", "v6e")),
@@ -48,3 +53,80 @@ def test_product(chip, bits, rows, inputs, outputs):
         x = jax.ShapeDtypeStruct((rows, inputs), dtype)
         compiled = compile_for(chip, product, x, abstract_code(bits, inputs, outputs))
         assert call in compiled.as_text()
+
+
+def abstract_weight(method, inputs, outputs):
+    array = jax.ShapeDtypeStruct
+    if method == "dfloat11":
+        return Huffman(
+            inputs=inputs,
+            words=array((inputs * outputs // 12,), jnp.uint32),
+            tables=array((4, 256), jnp.uint8),
+            starts=array((inputs // 128, outputs), jnp.uint32),
+            fractions=array((inputs, outputs), jnp.uint8),
+            depth=3,
+        )
+    code = abstract_code(method, inputs, outputs)
+    if method == "lossless":
+        patches = {"positions": array((4096,), jnp.int32), "patches": array((4096,), jnp.uint16)}
+        return Lossless(inputs=inputs, code=code, **patches)
+    return LowBit(inputs=inputs, code=code, order=array((inputs,), jnp.int32))
+
+
+def llama(layers, vocab_size):
+    """Layers of a model of 8 billion weights, and the bytes of one."""
+    backbone = BackboneConfig(layers=layers, width=4096, feed_forward=14336, heads=32, kv_heads=8)
+    config = TransformerConfig(vocab_size=vocab_size, tied=True, backbone=backbone)
+    model = jax.eval_shape(lambda: config.build(dtype="bfloat16", rngs=nnx.Rngs(0)).unstacked())
+    model = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, jnp.bfloat16), model)
+    return model, 2 * count_elements(model.backbone.layers[0])
+
+
+def compile_decoding(chip, model):
+    def decode(model, tokens):
+        def step(_, state):
+            hidden, caches = model.extend(*state)
+            return caches, model.logits(hidden).argmax(-1)
+
+        return jax.lax.fori_loop(0, 8, step, (model.empty_caches(16, 8), tokens))[1]
+
+    def placed(tree, memory):
+        sharding = jax.NamedSharding(mesh, jax.P(), memory_kind=memory)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree
+        )
+
+    mesh = jax.sharding.Mesh([device(chip)], ("chip",))
+    model, tokens = placed((model, np.zeros((16, 1), np.int32)), "device")
+    if model.backbone.offloaded:
+        model.backbone.layers = placed(model.backbone.layers, HOST_MEMORY)
+    with jax.set_mesh(mesh):
+        return jax.jit(decode).lower(model, tokens).compile()
+
+
+@pytest.mark.parametrize("chip", CHIPS[::2])
+@pytest.mark.parametrize("method", ["lossless", "dfloat11", 4])
+def test_decoding_expands_less_than_a_layer(chip, method):
+    model, layer_bytes = llama(layers=2, vocab_size=128_256)
+    model.embedding.weight = nnx.data(abstract_weight(method, 4096, 128_256).T)
+    model.backbone = jax.tree.map(
+        lambda node: (
+            abstract_weight(method, *node.value.shape) if isinstance(node, Dense) else node
+        ),
+        model.backbone,
+        is_leaf=lambda node: isinstance(node, Dense),
+    )
+    assert compile_decoding(chip, model).memory_analysis().temp_size_in_bytes < layer_bytes
+
+
+@pytest.mark.parametrize("chip", CHIPS[::2])
+def test_offloading_holds_two_layers_and_copies_in_the_background(chip):
+    model, layer_bytes = llama(layers=4, vocab_size=1024)
+    model.backbone.offloaded = True
+    program = compile_decoding(chip, model)
+    memory = program.memory_analysis()
+    print(memory, layer_bytes)
+    open(f"/tmp/w/weights/t/{chip}.hlo", "w").write(program.as_text())
+    assert memory.host_argument_size_in_bytes >= 4 * layer_bytes
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 2.1 * layer_bytes
+    assert "copy-start" in program.as_text()

@@ -55,9 +55,10 @@ def slice_outputs(tree: Any, start: Array | int, size: int) -> Any:
 
 def take_outputs(tree: Any, outputs: Array) -> Any:
     def take(array: Array) -> Array:
+        if array.dtype != jnp.bfloat16:
+            return array[:, outputs]
         # As integers, since LLVM aborts the process on some gathers of bfloat16 for AVX2.
-        bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
-        return lax.bitcast_convert_type(bits[:, outputs], array.dtype)
+        return array.view(jnp.uint16)[:, outputs].view(jnp.bfloat16)
 
     return jax.tree.map(take, tree)
 
