@@ -48,14 +48,15 @@ def _at_batch(
     table = np.arange(room.pages, dtype=np.int32).reshape(batch, width)
     keys = np.arange(2 * batch, dtype=np.uint32).reshape(batch, 2)
     # One more is left than is drawn, since a sequence's last block is never read.
-    slots = loop.Slots(table, PROMPT * each, 0 * each, (steps + 1) * each, keys)
+    slots = loop.Slots._make([table, PROMPT * each, 0 * each, (steps + 1) * each, keys])
     inputs = {}
     for name, model in models.items():
         shape = cache_shape(model, CacheFormat.parse("exact"))
         inputs[name] = model, loop.empty_state(model, shape=shape, room=room)
 
     def run(name: str, inputs: dict[str, Any], slots: loop.Slots, steps: int) -> Any:
-        return loop.decode(*inputs[name], slots, steps, False, rules=loop.Rules(Sampler(), ()))
+        model, state = inputs[name]
+        return loop.decode(model, state, slots, steps, False, rules=loop.Rules(Sampler(), ()))
 
     programs = {name: functools.partial(run, name) for name in models}
     timed = compare(programs, (inputs, slots, steps), repeats)

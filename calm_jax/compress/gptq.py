@@ -45,7 +45,7 @@ def _solve(matrix: Array, factor: Array, format: Format) -> tuple[Array, Array, 
     )
     shares = shares.reshape(count, size, count, size)
 
-    def one_group(errors: Array, index: Array) -> tuple[Array, tuple[Array, ...]]:
+    def one_group(errors: Array, index: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         """Earlier groups' errors arrive in one product, and the group's own a row at a time."""
         arriving = shares[:, :, index]
         weights = groups[index] - jnp.einsum("gij,gio->jo", arriving, errors, precision="highest")

@@ -70,7 +70,9 @@ def compress(
     arrays = {n: np.asarray(array, dtype) for n, array in stored.expanded().unstacked().items()}
     stored = stored._replace(arrays=arrays)
     names, dense = _choose(stored, method, keep)
-    windows = calibration and calibration.read(stored.config, stored.window, tokenizer, str(model))
+    windows: Any = calibration and calibration.read(
+        stored.config, stored.window, tokenizer, str(model)
+    )
     with new_folder(folder, "compression"):
         calibrated: dict[str, Calibrated] = {}
         if method == "dfloat11":
@@ -86,7 +88,7 @@ def compress(
                     stored._replace(arrays=arrays | packed),
                     set(names) - set(tables),
                     functools.partial(_CALIBRATED[method], format=linear),
-                    np.asarray(windows),
+                    windows,
                     batch_size=calibration.batch_size,
                     seed=calibration.seed,
                 )
@@ -99,7 +101,7 @@ def compress(
                     del packed[name]
             compressed.write(stored._replace(arrays=arrays | packed), tokenizer, folder)
         summary = summarize(folder, arrays, original_bytes, dense, calibrated)
-    tokens = {"calibration_tokens": np.size(windows)} if calibration else {}
+    tokens = {"calibration_tokens": windows.size} if calibration else {}
     return {"path": str(folder), "method": method, **tokens, **summary}
 
 

@@ -11,7 +11,7 @@ from calm_jax.data.tokenize import tokenize
 from calm_jax.errors import InputError
 from calm_jax.paths import as_path
 from calm_jax.progress import warn
-from calm_jax.text.packing import pack
+from calm_jax.text.packing import Packing, pack
 from calm_jax.text.readers import Reader
 from calm_jax.text.sources import find_sources
 from calm_jax.text.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class Calibration:
             len(tokens) // max(window, 1), count, False
         ):
             row = np.asarray(tokens[i * window : (i + 1) * window], np.int32)
-            packing = getattr(config, "packing", "documents")
+            packing: Packing = getattr(config, "packing", "documents")
             row = pack(
                 row[row != tokenizer.pad], packing, size, eos=tokenizer.eos, pad=tokenizer.pad
             )

@@ -31,7 +31,8 @@ _REMEDY = "Copy or compress the model again."
 
 def write(stored: Stored, tokenizer: Tokenizer, out: Path) -> None:
     """A model whose arrays are named by layer, and may be `Lossless` or `LowBit`."""
-    tensors, formats = {}, {}
+    tensors: dict[str, Any] = {}
+    formats = {}
     for name, array in stored.arrays.items():
         if isinstance(array, Packed):
             kind = next(kind for kind, cls in _FORMATS.items() if isinstance(array, cls))
@@ -91,7 +92,7 @@ def read(folder: Path) -> Stored:
     if manifest.pop("sha256", None) != _digest(manifest):
         raise InputError(f"{folder / MANIFEST.name} is damaged or was edited. {_REMEDY}")
     tensors = _checked_tensors(folder / TENSORS, manifest["tensors"])
-    config = from_dict(MODELS[manifest["model"]["kind"]], manifest["model"])
+    config: Any = from_dict(MODELS[manifest["model"]["kind"]], manifest["model"])
     frozen = manifest["autoencoder"] and from_dict(AutoencoderConfig, manifest["autoencoder"])
     stored = Stored(config, frozen, tensors, manifest["window"])
     if "weights" not in manifest:

@@ -60,7 +60,8 @@ def from_torch(
     tensors: Mapping[str, Any], shapes: Mapping[str, Any], renames: Renames, spare: str = ""
 ) -> Tensors:
     """An array for each of our `shapes`. Only tensors that match `spare` may be left over."""
-    unused, arrays = set(tensors), {}
+    unused = set(tensors)
+    arrays: Tensors = {}
 
     def take(name: str, place: _Place) -> np.ndarray:
         if name not in tensors:

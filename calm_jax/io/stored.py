@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 
     def unstacked(self) -> dict[str, Any]:
         """The arrays under names such as `backbone.layers.3.mlp.up.weight`."""
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, array in self.arrays.items():
             if _STACK.fullmatch(name):
                 arrays |= {in_layer(name, index): part for index, part in enumerate(array)}

@@ -44,7 +44,7 @@ class LowBit(Packed):
     ) -> Self:
         planes = tuple(arrays[f"code.planes.{i}"] for i in range(len(WIDTHS[bits])))
         code = LowBitCode(planes, arrays["code.scales"], arrays["code.zeros"], bits, group_size)
-        optional = {name: arrays.get(name) for name in ("input_scales", "order")}
+        optional: dict[str, Any] = {name: arrays.get(name) for name in ("input_scales", "order")}
         return cls(code=code, **optional, **settings)
 
     def settings(self) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def _run(x: Array, code: Code, implementation: str) -> Array:
     module = importlib.import_module(f"{__package__}.{implementation}")
     arrays, structure = jax.tree.flatten(code)
     return map_shards(
-        lambda x, *arrays: module.matmul(x, structure.unflatten(arrays)),
+        lambda x, *arrays: module.matmul(x, jax.tree.unflatten(structure, arrays)),
         [jnp.pad(x, [(0, 0), (0, -x.shape[1] % UNIT)]), *arrays],
         [("batch", None), *[(None, None)] * len(arrays)],
         ("batch", None),

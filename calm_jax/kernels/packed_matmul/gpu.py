@@ -22,7 +22,7 @@ from calm_jax.kernels.packed_matmul.runs import STEP, Run
 _OUTPUTS, _MAX_ROWS = 64, 128
 _BLOCKS = 4 * 132  # that keep an H100 busy; fewer are made up by splitting the inputs
 _TILE = plgpu.Layout.WGMMA
-_SWIZZLED = plgpu.TilingTransform((8, UNIT)), plgpu.SwizzleTransform(2 * UNIT)
+_SWIZZLED = plgpu.TilingTransform((8, UNIT)), plgpu.SwizzleTransform(2 * UNIT)  # type: ignore[abstract]
 
 
 def _load(ref: Any) -> Array:

@@ -53,7 +53,7 @@ def _kernel(x_ref: Any, code: Any, out_ref: Any, widened: list[Any]) -> None:
         return scratch
 
     refs, structure = jax.tree.flatten(code)
-    code = structure.unflatten(map(widen, refs, widened))
+    code = jax.tree.unflatten(structure, map(widen, refs, widened))
     precision = lax.Precision.HIGHEST if x_ref.dtype == jnp.float32 else None
     out_ref[...] = jnp.zeros(out_ref.shape, jnp.float32)
 
