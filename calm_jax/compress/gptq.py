@@ -59,5 +59,6 @@ def _solve(matrix: Array, factor: Array, format: Format) -> tuple[Array, Array, 
         own, integers = lax.scan(one_input, jnp.zeros_like(weights), jnp.arange(size))
         return errors.at[index].set(own), (integers, grid.scales, grid.zeros)
 
-    _, (integers, scales, zeros) = lax.scan(one_group, jnp.zeros_like(groups), jnp.arange(count))
+    _, solved = lax.scan(one_group, jnp.zeros_like(groups), jnp.arange(count))
+    integers, scales, zeros = solved
     return flat(integers, Grid(scales, zeros, 2**format.bits - 1), len(matrix))
