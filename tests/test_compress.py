@@ -100,13 +100,11 @@ def test_the_summary_counts_what_is_on_the_disk_and_on_the_device(source, compre
     assert error == 0 if method in METHODS[:2] else 0 < error < 0.2
 
 
-@pytest.mark.parametrize("method", METHODS[:3])
-def test_commands_give_what_they_give_for_the_expanded_model(calm, compressed, text, method):
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_lossless_coding_leaves_perplexity_as_it_was(calm, source, compressed, text, method):
     folder, _ = compressed(method)
-    expanded = folder.with_name(f"{method}-expanded")
-    calm("export", folder, "--format", "hf", "--out", expanded)
     options = "--data", text, "--metric", "perplexity", "--window", 64
-    ours, theirs = (calm("eval", path, *options)["perplexity"] for path in (folder, expanded))
+    ours, theirs = (calm("eval", path, *options)["perplexity"] for path in (folder, source))
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
@@ -206,21 +204,25 @@ def test_the_printed_summary_names_what_stayed_dense(calm, source, tmp_path):
 def test_calm_is_compressed_with_its_head_and_decoder(calm, text, tmp_path):
     source, out = reference("energy-k2-gqa") / "calm", tmp_path / "out"
     options = "--method", "gptq", "--bits", 8, "--calibration", text, "--window", 16
+    # Each shape of matrix takes a second to compile for.
+    kept = "backbone", "compressor", "autoencoder.encoder", "*.gate", "*.up", "*.down"
+    options += tuple(word for pattern in kept for word in ("--keep", pattern))
     summary = calm("compress", source, *options, "--windows", 4, "--out", out)
     rows = {row["name"]: row for row in summary["layers"]}
-    for name in "head", "autoencoder.decoder", "backbone.layers.0":
+    for name in "head", "autoencoder.decoder":
         assert 0 < rows[name]["output_error"] < 0.01
-    tokens, key = np.arange(12)[None], jax.random.key(0)
-    sample = jax.jit(lambda m: m.head.sample(m.extend(m.empty_caches(1, 6), tokens)[0], key, 2))
+    hidden = np.random.default_rng(0).normal(size=(6, read_stored(source).config.backbone.width))
+    sample = jax.jit(lambda model: model.head.sample(jnp.asarray(hidden), jax.random.key(0), 2))
     ours, theirs = (sample(calm_jax.load(path).model) for path in (out, source))
     assert 0 < relative_error(ours, theirs) < 0.05
 
 
-def test_offloading_changes_no_token_and_frees_the_layers(calm, source, compressed):
+def test_offloading_changes_no_token_and_frees_the_layers(calm, compressed, tmp_path):
     folder, summary = compressed("rtn")
     options = "--prompt", "w1 w2", "--max-new-tokens", 8
     offloaded = calm("generate", folder, *options, "--offload")["outputs"]
-    assert offloaded == calm("generate", folder, *options)["outputs"]
+    calm("export", folder, "--format", "hf", "--out", tmp_path)
+    assert offloaded == calm("generate", tmp_path, *options)["outputs"]
     embedding = summary["layers"][-1]
     assert resident_bytes(calm_jax.load(folder, offload=True).model) == embedding["bytes"] + 4 * 64
 

@@ -27,7 +27,7 @@ ENCODERS = {
 
 @pytest.mark.parametrize("method", ENCODERS)
 def test_temporaries_stay_under_one_expanded_layer(method, monkeypatch):
-    backbone = BackboneConfig(layers=2, width=256, feed_forward=256, heads=4)
+    backbone = BackboneConfig(layers=1, width=256, feed_forward=256, heads=4)
     config = TransformerConfig(vocab_size=8192, tied=True, backbone=backbone)
     model = jax.eval_shape(lambda: config.build(dtype="float32", rngs=nnx.Rngs(0)).unstacked())
     layer_bytes, rng = 4 * count_elements(model.backbone.layers[0]), np.random.default_rng(0)

@@ -89,7 +89,7 @@ def place(tree: Any, dtype: DTypeLike, memory: str = "device") -> Any:
     if not mesh.empty:
         places = [jax.tree.map(lambda s: s.with_memory_kind(memory), shardings(mesh, tree))]
     elif memory != "device":
-        host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind=memory)
+        host = jax.device_put(0).sharding.with_memory_kind(memory)
         places = [jax.tree.map(lambda _: host, tree)]
     else:
         places = []
