@@ -1,5 +1,7 @@
 """The compressed formats as `Weight`s, against NumPy on the matrices that went in."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,3 +186,9 @@ def test_a_stream_that_contradicts_itself_is_refused(name, damage):
 def test_float32_is_never_rounded_silently(encode):
     with pytest.raises(InputError, match="--dtype bfloat16"):
         encode(np.full((2, 2), 0.1, np.float32))
+
+
+def test_the_way_that_a_tpu_takes_outputs_gives_the_same(monkeypatch):
+    monkeypatch.setattr(xla, "target_device", lambda: SimpleNamespace(platform="tpu"))
+    matrix, outputs = random_matrix(5, 9), np.array([8, 0, 8])
+    assert np.array_equal(xla.take_outputs(jnp.asarray(matrix), outputs), matrix[:, outputs])

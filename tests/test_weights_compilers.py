@@ -116,14 +116,15 @@ def test_decoding_expands_less_than_a_layer(chip, method):
         model.backbone,
         is_leaf=lambda node: isinstance(node, Dense),
     )
-    assert compile_decoding(chip, model).memory_analysis().temp_size_in_bytes < layer_bytes
+    temporaries = compile_decoding(chip, model).memory_analysis().temp_size_in_bytes
+    assert temporaries < layer_bytes / 2  # less than any copy of the table, too
 
 
-@pytest.mark.parametrize("chip", CHIPS[::2])
-def test_offloading_never_holds_a_third_layer_and_copies_in_the_background(chip):
+@needs_libtpu  # JAX drops the kinds of memory when it lowers for a GPU that is not attached
+def test_offloading_never_holds_a_third_layer_and_copies_in_the_background():
     model, layer_bytes = llama(layers=4, vocab_size=1024)
     model.backbone.offloaded = True
-    program = compile_decoding(chip, model)
+    program = compile_decoding("v5e", model)
     memory = program.memory_analysis()
     assert memory.host_argument_size_in_bytes >= 4 * layer_bytes
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 3 * layer_bytes

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, UInt8, UInt32
 
 from calm_jax.kernels import huffman
-from calm_jax.kernels.packed_matmul.xla import by_slabs, slice_outputs
+from calm_jax.kernels.packed_matmul.xla import by_slabs, slice_outputs, take_outputs
 from calm_jax.weights.packed import STATIC, Packed
 
 
@@ -48,5 +48,5 @@ class Huffman(Packed):
         return by_slabs(product, x, size)
 
     def _vectors(self, outputs: Array) -> Array:
-        bits = self._bits(self.starts[:, outputs], self.fractions[:, outputs])
+        bits = self._bits(*take_outputs((self.starts, self.fractions), outputs))
         return lax.bitcast_convert_type(bits.T.astype(jnp.uint16), jnp.bfloat16)

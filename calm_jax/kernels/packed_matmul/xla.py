@@ -55,6 +55,8 @@ def slice_outputs(tree: Any, start: Array | int, size: int) -> Any:
 
 def take_outputs(tree: Any, outputs: Array) -> Any:
     def take(array: Array) -> Array:
+        if target_device().platform == "tpu":  # it takes columns from a transposed copy of it all
+            return array[jnp.arange(len(array))[:, None], outputs]
         if array.dtype != jnp.bfloat16:
             return array[:, outputs]
         # As integers, since LLVM aborts the process on some gathers of bfloat16 for AVX2.
