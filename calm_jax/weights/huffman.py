@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, UInt8, UInt32
 
 from calm_jax.kernels import huffman
-from calm_jax.kernels.packed_matmul.xla import by_slabs, slice_outputs, take_outputs
+from calm_jax.kernels.packed_matmul.xla import by_slabs, not_before, slice_outputs, take_outputs
 from calm_jax.weights.packed import STATIC, Packed
 
 
@@ -41,7 +41,8 @@ class Huffman(Packed):
 
     def _product(self, x: Array, start: Array | int, size: int) -> Array:
         def product(first: Array | int, count: int) -> Array:
-            bits = self._bits(*slice_outputs((self.starts, self.fractions), start + first, count))
+            arrays = slice_outputs((self.starts, self.fractions), start + first, count)
+            bits = self._bits(*not_before(x, arrays))
             slab = lax.bitcast_convert_type(bits << 16, jnp.float32).astype(x.dtype)
             return jnp.dot(x, slab, preferred_element_type=jnp.float32)
 

@@ -53,6 +53,17 @@ def slice_outputs(tree: Any, start: Array | int, size: int) -> Any:
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size, 1), tree)
 
 
+def not_before(x: Array, tree: Any) -> Any:
+    """`tree`, made to depend on `x` where an optimisation barrier does not do that.
+
+    Older versions of XLA:CPU drop barriers before scheduling, and then decode every layer first.
+    """
+    if jax.__version_info__ >= (0, 12) or target_device().platform != "cpu":
+        return tree
+    never = jnp.abs(x[0, 0]) < -1
+    return jax.tree.map(lambda array: jnp.where(never, jnp.zeros((), array.dtype), array), tree)
+
+
 def take_outputs(tree: Any, outputs: Array) -> Any:
     def take(array: Array) -> Array:
         if target_device().platform == "tpu":  # it takes columns from a transposed copy of it all
@@ -92,7 +103,7 @@ def _one_row(x: Float[Array, "1 inputs"], code: Code) -> Float[Array, "1 outputs
 
 def matmul(x: Float[Array, "rows inputs"], code: Code) -> Float[Array, "rows outputs"]:
     def product(start: Array | int, size: int) -> Array:
-        slab = slice_outputs(code, start, size)
+        slab = not_before(x, slice_outputs(code, start, size))
         if len(x) == 1:
             return _one_row(x, slab)
         return jnp.dot(x, expand(slab).astype(x.dtype), preferred_element_type=jnp.float32)
