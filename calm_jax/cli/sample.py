@@ -70,6 +70,7 @@ def command(
     ] = 0,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
+    offload: options.Offload = False,
     as_json: options.Json = False,
 ) -> None:
     """Draw repeated attempts at a task's questions into a bank, for `calm score`."""
@@ -126,7 +127,7 @@ def command(
     with jax.set_mesh(make_mesh(mesh)):
         precision = dtype and dtype.value
         verify = open_verifier(verifier, precision) if verifier else None
-        loaded = load(model, dtype=precision, sampling_steps=sampling_steps)
+        loaded = load(model, dtype=precision, sampling_steps=sampling_steps, offload=offload)
         count, rows, cost = draw_bank(
             loaded.model,
             loaded.tokenizer,
