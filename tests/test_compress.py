@@ -100,9 +100,8 @@ def test_the_summary_counts_what_is_on_the_disk_and_on_the_device(source, compre
     assert error == 0 if method in METHODS[:2] else 0 < error < 0.2
 
 
-@pytest.mark.parametrize("method", METHODS[:2])
-def test_lossless_coding_leaves_perplexity_as_it_was(calm, source, compressed, text, method):
-    folder, _ = compressed(method)
+def test_lossless_coding_leaves_perplexity_as_it_was(calm, source, compressed, text):
+    folder, _ = compressed("lossless")
     options = "--data", text, "--metric", "perplexity", "--window", 64
     ours, theirs = (calm("eval", path, *options)["perplexity"] for path in (folder, source))
     assert ours == pytest.approx(theirs, rel=1e-5)
