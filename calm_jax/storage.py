@@ -1,14 +1,19 @@
 """Files that are written whole or not at all, and that say which format they are in."""
 
 import contextlib
+import csv
+import io
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from calm_jax.errors import InputError
 from calm_jax.paths import Path, is_file, is_folder, is_remote
+
+_FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?$)[-=+@\t\r]")
 
 
 @contextlib.contextmanager
@@ -33,6 +38,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_csv(path: Path, lines: Iterable[Iterable[str]]) -> None:
+    """A cell that a spreadsheet would take for a formula gets a leading apostrophe."""
+    safe = ([f"'{cell}" if _FORMULA.match(cell) else cell for cell in line] for line in lines)
+    csv.writer(text := io.StringIO()).writerows(safe)
+    write_atomically(path, text.getvalue())
 
 
 def read_json(path: Path) -> dict[str, Any]:

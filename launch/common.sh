@@ -67,12 +67,23 @@ resource_name() {
   printf 'calm-%s-%s' "${plain%-}" "${sum%% *}"
 }
 
-# Sets `command` to what every process of a training job runs.
-training_command() {
+refuse_second_out() {
   local word
   for word in "${arguments[@]}"; do
     [[ $word != --out && $word != --out=* ]] || die "give --out before the --, and only there."
   done
+}
+
+# Sets `command` to what every worker of a study runs, before its --shard.
+study_command() {
+  refuse_second_out
+  command=(calm study "${arguments[@]}" --out "$1")
+  announce "${command[@]}"
+}
+
+# Sets `command` to what every process of a training job runs.
+training_command() {
+  refuse_second_out
   command=(calm train "${arguments[@]}" --out "$1" --distributed)
   announce "${command[@]}"
 }

@@ -91,7 +91,7 @@ def test_random_appends_forks_and_frees_keep_every_sequence_its_own(seed):
                 at, contents[owner] = np.arange(len(old), len(grown)), grown
                 memory[np.array(allocator.tables[owner])[at // 32], at % 32] = grown[len(old) :]
         elif owner in contents and action == "fork":
-            allocator.fork(owner, new)
+            allocator.fork(owner, new, len(contents[owner]))
             contents[new] = contents[owner]
         elif owner in contents:
             allocator.free(owner)

@@ -1,6 +1,7 @@
 """`calm compress`, and the other commands on what it writes."""
 
 import json
+import os
 import shutil
 
 import jax
@@ -243,6 +244,7 @@ def test_smollm2_is_smaller_and_unchanged(calm, tmp_path, method, share):
 
 
 @needs_hub
+@pytest.mark.skipif(not os.environ.get("CALM_TEST_CALIBRATION"), reason="takes several minutes")
 def test_smollm2_is_better_calibrated_than_rounded(calm, tmp_path):
     lines = shared("data/wikitext/wikitext_document_level-test.json").read_text().splitlines(True)
     (unseen := tmp_path / "unseen.jsonl").write_text("".join(lines[:31]))

@@ -140,6 +140,18 @@ for i in 0 1; do SLURM_ARRAY_TASK_ID=$i bash job; done"""
     shell(*command, sbatch=sbatch, calm="exit 1")
 
 
+def test_a_study_is_spread_over_gpus_or_an_array(shell, tmp_path):
+    rest, command = ("--out", ODD, "--", ODD), ["study", ODD, "--out", ODD]
+    record = f'set -- "$CUDA_VISIBLE_DEVICES" "$@"; {RECORD}'
+    shell(ROOT / "launch/gpus-study.sh", "--gpus", "2,5", *rest, calm=record)
+    *workers, last = calls(tmp_path)
+    assert sorted(workers) == [["2", *command, "--shard", "0/2"], ["5", *command, "--shard", "1/2"]]
+    assert last == ["2", *command]
+    sbatch = '[[ $* == *--array=0-2* ]] && SLURM_ARRAY_TASK_ID=2 bash -c "$(cat)"'
+    shell(ROOT / "launch/slurm-study.sh", "--workers", 3, *rest, calm=RECORD, sbatch=sbatch)
+    assert calls(tmp_path)[-1] == [*command, "--shard", "2/3"]
+
+
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [

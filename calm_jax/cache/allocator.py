@@ -49,9 +49,9 @@ class PageAllocator:
         table.extend(self._take() for _ in range(pages_for(stop) - len(table)))
         return copy
 
-    def fork(self, parent: Hashable, child: Hashable) -> None:
-        """`child` shares the pages of `parent`, which must have written in each of them."""
-        self.tables[child] = list(self.tables[parent])
+    def fork(self, parent: Hashable, child: Hashable, length: int) -> None:
+        """`child` shares the pages that hold the `length` positions of `parent`."""
+        self.tables[child] = self.tables[parent][: pages_for(length)]
         for page in self.tables[child]:
             self._references[page] += 1
 

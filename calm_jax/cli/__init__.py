@@ -19,6 +19,7 @@ from calm_jax.cli import (
     quickstart,
     sample,
     score,
+    study,
     sweep,
     train,
 )
@@ -46,6 +47,7 @@ app.command("allocate")(allocate.command)
 app.command("sweep")(sweep.command)
 app.command("sample")(sample.command)
 app.command("score")(score.command)
+app.command("study")(study.command)
 app.add_typer(bench.app, name="bench")
 app.command("doctor")(doctor.command)
 

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import enum
+import re
 from typing import Annotated
 
 from typer import Argument, Option
@@ -128,3 +129,11 @@ def whole_numbers(lists: list[str] | None, option: str) -> list[int]:
     if not all(word.isdecimal() and len(word) < 10 for word in words(lists)):
         raise InputError(f"{option} takes whole numbers, such as 64,256.")
     return [*map(int, words(lists))]
+
+
+def shard(text: str) -> tuple[int, int]:
+    """N/N is 0/N, so that workers cover everything whether they count from 0 or from 1."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text, re.ASCII)
+    if not match or not max(int(match[1]), 1) <= int(match[2]):
+        raise InputError(f"Cannot read --shard {text}. Two workers take 0/2 and 1/2.")
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -2,14 +2,12 @@
 
 import enum
 import os
-import re
 from typing import Annotated, Any
 
 from typer import Option
 
 from calm_jax.cli import options
 from calm_jax.cli.output import report
-from calm_jax.errors import InputError
 
 
 class Style(enum.StrEnum):
@@ -77,7 +75,7 @@ def command(
     from calm_jax.answers.tasks import open_task
     from calm_jax.answers.writer import bank_path
 
-    heat, part, path = options.temperature(temperature), _shard(shard), bank_path(out)
+    heat, part, path = options.temperature(temperature), options.shard(shard), bank_path(out)
     asked = open_task(
         task,
         questions,
@@ -159,14 +157,6 @@ def command(
     if cost.attempts:
         text += f"\n{cost.tokens_per_second:,.0f} tokens/s, {show_bytes(cost.cache_bytes)} of cache"
     report(result, text, as_json)
-
-
-def _shard(text: str) -> tuple[int, int]:
-    """N/N is 0/N, so that workers cover every question whether they count from 0 or from 1."""
-    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text, re.ASCII)
-    if not match or not max(int(match[1]), 1) <= int(match[2]):
-        raise InputError(f"Cannot read --shard {text}. Two workers take 0/2 and 1/2.")
-    return int(match[1]) % int(match[2]), int(match[2])
 
 
 def _last_part(name: str) -> str:

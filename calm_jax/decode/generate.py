@@ -11,8 +11,9 @@ import numpy as np
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
 from calm_jax.decode import loop
+from calm_jax.decode.batch import Attempt
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.scheduler import Attempt, Request, Scheduler
+from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.decode.transcript import Output, Transcript
 from calm_jax.errors import InputError
 from calm_jax.models import Autoencoder, LanguageModel

@@ -103,6 +103,13 @@ def begin(
     return _placed(State(forked, choose(start.hidden, state.hidden)))
 
 
+def branch(state: State, sources: Int[Array, "slots"], copies: Int[Array, "slots 2"]) -> State:
+    """Puts each slot where the slot in `sources` is, and copies pages as `begin` does."""
+    rings = [(keys.recent, values.recent) for keys, values in state.pools]
+    start = jax.tree.map(lambda x: x[sources], Start(rings, state.hidden))
+    return begin(state, start, jnp.ones(len(sources), bool), copies)
+
+
 def _sealed(pool: Pool, slots: Slots) -> Pool:
     # The prompt's full pages are shared, and already final.
     of_prompt = jnp.arange(slots.table.shape[1]) < (slots.lengths - slots.drawn)[:, None] // PAGE

@@ -14,9 +14,10 @@ from calm_jax.answers.verifier import Verifier, timed
 from calm_jax.answers.writer import attempt_row
 from calm_jax.cache import CacheFormat
 from calm_jax.decode import loop
+from calm_jax.decode.batch import Attempt
 from calm_jax.decode.generate import attempt_key, fit_prompt, repeats
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.scheduler import Attempt, Request, Scheduler
+from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.decode.signals import Observer
 from calm_jax.decode.transcript import Output, Transcript
 from calm_jax.errors import InputError
@@ -122,10 +123,10 @@ def draw_attempts(
         if output := transcript.outputs.get(0):
             question, number = places[attempt.index]
             row = attempt_row(
-                system, task, question, number, seed=decoding.seed, **_measured(output, attempt)
+                system, task, question, number, seed=decoding.seed, **measured(output, attempt)
             )
             row |= {"draws": output.draws, "fallbacks": output.fallbacks}
-            row |= _verified(verifier, row) if verifier else {}
+            row |= verified(verifier, row) if verifier else {}
         if time.perf_counter() - start > deadline:
             scheduler.cancel(pending)
             return True
@@ -147,7 +148,7 @@ def require_count(task: Task, attempts: int) -> None:
         )
 
 
-def _measured(output: Output, attempt: Attempt) -> dict[str, Any]:
+def measured(output: Output, attempt: Attempt) -> dict[str, Any]:
     """A signal is its mean over the attempt's tokens, which may end inside a block."""
     signals = attempt.draws.signals
     return {
@@ -159,7 +160,7 @@ def _measured(output: Output, attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _verified(verifier: Verifier, row: Row) -> Row:
+def verified(verifier: Verifier, row: Row) -> Row:
     """An attempt without an answer cannot be selected, and so is not scored."""
     if row["answer"] is None:
         return {"verifier_score": None, "verifier_seconds": 0.0}

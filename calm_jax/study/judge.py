@@ -38,7 +38,7 @@ class Judge:
         parting = [place for place, (a, b) in enumerate(zip(yes, no, strict=False)) if a != b]
         if not parting:
             raise InputError("The verifier's tokenizer cannot tell Yes from No. Choose another.")
-        self.model, self._tokenizer, self._programs = model, tokenizer, dict[int, Any]()
+        self.model, self._tokenizer, self.programs = model, tokenizer, dict[int, Any]()
         self._common = yes[: parting[0]]  # such as a space that is a token of its own
         self._replies = np.array([yes[parting[0]], no[parting[0]]], np.int32)
 
@@ -49,13 +49,13 @@ class Judge:
 
     def compile(self, question: str, texts: list[str]) -> None:
         for arguments in (self._arguments(question, text) for text in texts):
-            if (size := len(arguments[1])) not in self._programs:
-                self._programs[size] = _chance_of_yes.lower(*arguments).compile()
+            if (size := len(arguments[1])) not in self.programs:
+                self.programs[size] = _chance_of_yes.lower(*arguments).compile()
 
     def __call__(self, question: str, texts: list[str]) -> list[float]:
         self.compile(question, texts)
         calls = (self._arguments(question, text) for text in texts)
-        return list(map(float, [self._programs[len(call[1])](*call) for call in calls]))
+        return list(map(float, [self.programs[len(call[1])](*call) for call in calls]))
 
     def _arguments(self, question: str, text: str) -> tuple[Any, ...]:
         prompt = PROMPT.format(question=question, text=text.strip())

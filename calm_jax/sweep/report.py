@@ -1,15 +1,12 @@
 """A sweep's table and plot."""
 
-import csv
-import io
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from calm_jax.paths import Path
 from calm_jax.plots import figure
-from calm_jax.storage import write_atomically
+from calm_jax.storage import write_csv
 
 # Each figure's format in a terminal. The file has all digits.
 _COLUMNS = {
@@ -27,7 +24,6 @@ _PANELS = {
     "perplexity": "Perplexity",
     "reconstruction_accuracy": "Reconstruction accuracy",
 }
-_FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?$)[-=+@\t\r]")
 
 
 def _figures(row: dict[str, Any]) -> dict[str, Any]:
@@ -49,9 +45,7 @@ def table(rows: Sequence[dict[str, Any]], rounded: bool) -> list[list[str]]:
 
 def write_report(rows: Sequence[dict[str, Any]], out: Path) -> dict[str, str]:
     table_path, plot_path = out / "results.csv", out / "results.png"
-    lines = [[f"'{c}" if _FORMULA.match(c) else c for c in line] for line in table(rows, False)]
-    csv.writer(text := io.StringIO()).writerows(lines)
-    write_atomically(table_path, text.getvalue())
+    write_csv(table_path, table(rows, False))
 
     figures, places = [_figures(row) for row in rows], range(len(rows))
     names = [name for name in _PANELS if any(name in found for found in figures)] or ["brier_1"]

@@ -88,7 +88,7 @@ def load_config(
         if not equals:
             raise InputError(f"Cannot read {override!r}. An override is key=value, as in lr=1e-3.")
         key = _full_key(key.strip(), raw)
-        change = value if key == "valid_prompt" else _parse_yaml(value, override)
+        change = value if key == "valid_prompt" else parse_yaml(value, override)
         for word in reversed(key.split(".")):
             change = {word: change}
         raw = _merge(raw, change)
@@ -98,7 +98,7 @@ def load_config(
 def read_yaml(path: Path) -> dict[str, Any]:
     if stamp(path)[0] > _MAX_BYTES:
         raise InputError(f"{path} is too large for a config: the limit is {_MAX_BYTES:,} bytes.")
-    if not isinstance(raw := _parse_yaml(path.read_bytes(), str(path)), dict):
+    if not isinstance(raw := parse_yaml(path.read_bytes(), str(path)), dict):
         raise InputError(f"{path} must hold keys and values, as in `key: value`.")
     return raw
 
@@ -125,7 +125,7 @@ def _read(name: str, model: Config | None = None) -> dict[str, Any]:
     return raw | {"model": start} if name in presets() else _merge({"model": start}, raw)
 
 
-def _parse_yaml(text: str | bytes, source: str) -> Any:
+def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:

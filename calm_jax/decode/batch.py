@@ -1,0 +1,157 @@
+"""Attempts in a fixed number of slots and pages, and the compiled programs that advance them."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from calm_jax.cache.allocator import PageAllocator, pages_for
+from calm_jax.cache.paged import NO_PAGE
+from calm_jax.cache.size import CacheShape, Room, show_bytes
+from calm_jax.core.sharding import shards
+from calm_jax.decode import loop
+from calm_jax.errors import InputError
+from calm_jax.models.base import LanguageModel
+
+PROMPT = "prompt"  # the owner of the pages that waiting attempts will share
+
+_empty_state = jax.jit(loop.empty_state, static_argnames=("shape", "room"))
+_prefill = jax.jit(loop.prefill, donate_argnames="state")
+_begin = jax.jit(loop.begin, donate_argnames="state")
+_decode = jax.jit(loop.decode, static_argnames="rules", donate_argnames="state")
+
+
+@dataclasses.dataclass
+class Attempt:
+    """A request in a slot."""
+
+    index: int
+    prompt_length: int  # blocks
+    key: Any = None  # two words
+    drawn: int = 0
+    seconds: float = 0.0  # its share of the device's time
+    parts: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def draws(self) -> Any:
+        """The sampler's results so far, with a leading axis of blocks."""
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.parts)
+
+
+def _bucket(length: int) -> int:
+    """The least of 32, 64, 96, 128, 192, 256 … positions that holds a prompt."""
+    unit = max(2 ** (length - 1).bit_length() // 4, 32)
+    return -(-length // unit) * unit
+
+
+def _device_memory() -> int:
+    """For one pool, which is split over the heads and copied along the batch axes."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"] * shards(jax.sharding.get_abstract_mesh(), "features")
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+class Batch:
+    """Creating it compiles everything. A subclass decides which attempt gets a slot, and when."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        rules: loop.Rules,
+        shape: CacheShape,
+        room: Room,
+        prompt_lengths: Iterable[int],
+        new_blocks: int,
+    ) -> None:
+        if (size := shape.nbytes(room)) > _device_memory():
+            raise InputError(
+                f"A cache of {show_bytes(size)} exceeds the {show_bytes(_device_memory())} of "
+                "memory. Give a smaller --kv-budget."
+            )
+        self._model, self._rules, self._limit, self.room = model, rules, new_blocks, room
+        self._pages = PageAllocator(room.pages)
+        self._running: dict[int, Attempt] = {}  # by slot, oldest first
+        self._prompt: tuple[int, ...] | None = None  # the one that `_start` belongs to
+        self.seconds = 0.0
+        self._state = _empty_state(model, shape=shape, room=room)
+        self._compile(set(map(_bucket, prompt_lengths)))
+
+    def _compile(self, buckets: set[int]) -> None:
+        self._prefills = {}
+        for bucket in buckets:
+            arguments = self._prefill_arguments((0,) * bucket * self._model.block_size, [])
+            self._prefills[bucket] = _prefill.lower(*arguments).compile()
+        program = self._prefills[min(buckets)]
+        self._start = jax.tree.map(
+            lambda x, sharding: jax.device_put(np.zeros(x.shape, x.dtype), sharding),
+            program.out_info[1],
+            program.output_shardings[1],
+        )
+        nobody = np.zeros(self.room.slots, bool), np.full((self.room.slots, 2), NO_PAGE, np.int32)
+        self._begin = _begin.lower(self._state, self._start, *nobody).compile()
+        arguments = self._model, self._state, self._slots(), 0, False
+        self._decode = _decode.lower(*arguments, rules=self._rules).compile()
+
+    @property
+    def cache_bytes(self) -> int:
+        slots = self._slots()
+        arrays = jax.tree.leaves((self._state.pools, slots.table, slots.lengths))
+        return sum(array.nbytes for array in arrays)
+
+    def _prefill_arguments(self, tokens: tuple[int, ...], pages: list[int]) -> tuple[Any, ...]:
+        length = len(tokens) // self._model.block_size
+        padded = np.zeros(_bucket(length) * self._model.block_size, np.int32)
+        ids = np.full(pages_for(_bucket(length)), NO_PAGE, np.int32)
+        padded[: len(tokens)], ids[: len(pages)] = tokens, pages
+        return self._model, self._state, padded, np.int32(length), ids
+
+    def _read_prompt(self, tokens: tuple[int, ...], length: int) -> float:
+        self._pages.reserve(PROMPT, 0, length)
+        arguments = self._prefill_arguments(tokens, self._pages.tables[PROMPT])
+        start = time.perf_counter()
+        self._state, self._start = jax.block_until_ready(
+            self._prefills[_bucket(length)](*arguments)
+        )
+        self._prompt, seconds = tokens, time.perf_counter() - start
+        self.seconds += seconds
+        return seconds
+
+    def _drop_prompt(self) -> None:
+        if self._prompt:
+            self._pages.free(PROMPT)
+            self._prompt = None
+
+    def _span(self, attempt: Attempt, steps: int) -> tuple[int, int]:
+        """The positions that it writes in its next `steps`."""
+        start = attempt.prompt_length + attempt.drawn
+        return start, start + min(steps, self._limit - attempt.drawn - 1)
+
+    def _slots(self) -> loop.Slots:
+        count, _, width = self.room
+        table = np.full((count, width), NO_PAGE, np.int32)
+        counts, keys = np.zeros((3, count), np.int32), np.zeros((count, 2), np.uint32)
+        for slot, attempt in self._running.items():
+            pages, drawn = self._pages.tables[attempt.index], attempt.drawn
+            table[slot, : len(pages)], keys[slot] = pages, attempt.key
+            counts[:, slot] = attempt.prompt_length + drawn, drawn, self._limit - drawn
+        return loop.Slots._make([table, *counts, keys])
+
+    def _step(self, steps: int, others_wait: bool) -> dict[int, bool]:
+        """Whether the attempt in each slot has ended."""
+        slots, start = self._slots(), time.perf_counter()
+        self._state, *results = self._decode(self._model, self._state, slots, steps, others_wait)
+        draws, counts = jax.device_get(results)
+        self.seconds += (seconds := time.perf_counter() - start)
+        ended = {}
+        for slot, attempt in self._running.items():
+            new = jax.tree.map(lambda x, slot=slot: x[slot, : counts[slot]], draws)
+            attempt.parts.append(new)
+            attempt.drawn += int(counts[slot])
+            attempt.seconds += seconds * counts[slot] / counts.sum()
+            stopped = np.isin(new.value[-1], self._rules.stops).any()
+            ended[slot] = attempt.drawn == self._limit or bool(stopped)
+        return ended

@@ -1,0 +1,53 @@
+"""The selectors of `calm score`, run while a question is being answered."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from calm_jax.answers.attempts import NO_ANSWER, Attempts
+from calm_jax.answers.columns import NUMBERS, number
+from calm_jax.answers.delivery import features, find_selectors
+from calm_jax.answers.learned import fit_predictor
+from calm_jax.answers.tables import Row
+
+
+def _blind(rows: Sequence[Row], columns: Sequence[str], independent: bool) -> Attempts:
+    """As one question's attempts, without the gold and the verdicts."""
+    codes: dict[str | None, int] = {None: NO_ANSWER}
+    answers = np.array([codes.setdefault(row["answer"], len(codes)) for row in rows])
+    return Attempts(
+        *[[""]] * 4,
+        counts=np.array([len(rows)]),
+        correct=np.zeros(len(rows), bool),
+        answered=answers != NO_ANSWER,
+        answers=answers,
+        categories=None,
+        benign=None,
+        numbers={name: np.array([number(r.get(name), name) for r in rows]) for name in columns},
+        answer_names=[],
+        category_names=[],
+        independent=independent,
+        texts=None,
+    )
+
+
+def _columns(rows: Sequence[Row]) -> list[str]:
+    return [name for name in NUMBERS if any(name in row for row in rows)]
+
+
+def open_selector(
+    name: str, independent: bool, tuning: Sequence[Row] = ()
+) -> Callable[[list[Row]], np.ndarray]:
+    """From a question's rows to their chances of being returned. `tuning` is to learn from."""
+    if name == "learned":
+        known = _columns(tuning)
+        table = features(_blind(tuning, known, independent))[name]
+        predict = fit_predictor(table, np.array([row["correct"] for row in tuning]))
+
+    def select(rows: list[Row]) -> np.ndarray:
+        attempts = _blind(rows, known if name == "learned" else _columns(rows), independent)
+        learned = {name: predict(features(attempts)[name])} if name == "learned" else {}
+        selector = find_selectors(attempts, learned, seed=0)[name]
+        return selector(np.arange(len(rows))[None], len(rows))[0]
+
+    return select

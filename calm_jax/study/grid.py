@@ -1,0 +1,176 @@
+"""From a study's file and overrides to its cells."""
+
+import contextlib
+import fractions
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from calm_jax.answers.functions import open_function
+from calm_jax.answers.verifier import names_function
+from calm_jax.cache import CacheFormat
+from calm_jax.config import from_dict, unknown_key
+from calm_jax.errors import InputError
+from calm_jax.paths import Path, absolute, as_path, is_file
+from calm_jax.study.settings import MODES, SELECTORS, Cell, Procedure, Recipe, Settings, Weights
+from calm_jax.text.sources import find_sources
+from calm_jax.train.config import PRESETS, load_config, parse_yaml, read_yaml
+
+MAX_CELLS = 256
+
+_SHIPPED = PRESETS / "studies"
+_AXES = "modes", "models", "weights", "kv", "decoding", "selectors"
+_FILES = "task", "examples", "grader", "verifier", "calibration", "models", "kv"
+_LABEL = re.compile(r"[^/\x00-\x1f\x7f-\x9f]{1,60}")
+
+
+class Study(NamedTuple):
+    settings: Settings
+    cells: list[Cell]
+    source: dict[str, Any]  # a file with this content gives the same study
+
+
+def shipped() -> list[str]:
+    return sorted(file.stem for file in _SHIPPED.glob("*.yaml"))
+
+
+def read_study(name: str, overrides: Sequence[str] = ()) -> Study:
+    """Checks all that can be checked without a model."""
+    if not is_file(path := _SHIPPED / f"{name}.yaml" if name in shipped() else as_path(name)):
+        raise InputError(f"{name} is neither a file nor a study ({', '.join(shipped())}).")
+    raw = {k: _beside(path, v) if k in _FILES else v for k, v in read_yaml(path).items()}
+    for override in overrides:
+        _override(raw, override)
+    known = [*Settings().to_dict(), *_AXES]
+    for key in (key for key in raw if key not in known):
+        raise unknown_key(str(key), known)
+    if type(raw.get("memory")) is int:
+        raw["memory"] = str(raw["memory"])
+    settings = from_dict(Settings, {k: v for k, v in raw.items() if k not in _AXES})
+    modes = _choices(raw, "modes", list(MODES)[: 1 + bool(settings.deadline)], tuple(MODES))
+    selectors = _choices(raw, "selectors", ["majority"], SELECTORS)
+    cheap = tuple(selector for selector in selectors if selector != "verifier")
+    axes: dict[str, dict[str, Any]] = {
+        "mode": {mode: mode for mode in modes},
+        "model": {label: _model(label, v) for label, v in _named(raw, "models", None).items()},
+        "weights": {w.lower(): Weights.parse(w.lower()) for w in _words(raw, "weights", ["dense"])},
+        "kv": _named(raw, "kv", ["exact"]),
+        "decoding": {label: _procedure(label, v) for label, v in _decodings(raw).items()},
+    }
+    groups = [group for group in (cheap, ("verifier",) * ("verifier" in selectors)) if group]
+    if (count := math.prod(map(len, axes.values())) * len(groups)) > MAX_CELLS:
+        raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS}.")
+    cells = []
+    for *point, group in itertools.product(*(axis.items() for axis in axes.values()), groups):
+        labels, (_, model, weights, kv, procedure) = zip(*point, strict=True)
+        named = dict(zip(axes, labels, strict=True))
+        cells.append(Cell(named, model, weights, str(kv), procedure, tuple(map(str, group))))
+    _check(settings, cells)
+    return Study(settings, cells, raw)
+
+
+def _check(settings: Settings, cells: list[Cell]) -> None:
+    has_limits = settings.budget is not None and settings.deadline
+    if any(cell.has_deadline for cell in cells) and not has_limits:
+        raise InputError(
+            "The mode resources needs a budget and a deadline for each question, as in "
+            "`memory: 2GiB` and `deadline: 5` (seconds)."
+        )
+    for kv in {cell.kv for cell in cells}:
+        CacheFormat.parse(kv)
+    if any(cell.verifies for cell in cells) != bool(settings.verifier):
+        raise InputError("The key `verifier` and the selector verifier go together. Give both.")
+    if settings.verifier and names_function(settings.verifier):
+        open_function(settings.verifier)
+    if any(cell.weights.method in ("gptq", "awq") for cell in cells):
+        if not settings.calibration:
+            raise InputError("gptq and awq need `calibration`: text like what the model will read.")
+        if not as_path(settings.calibration).exists():
+            find_sources([settings.calibration])
+    recipes = [cell.model for cell in cells if isinstance(cell.model, Recipe)]
+    settings.open_task(max((recipe.questions for recipe in recipes), default=0))
+
+
+def _beside(file: Path, value: Any, depth: int = 3) -> Any:
+    """A name that exists beside the study's file is that path, wherever the command runs."""
+    if isinstance(value, list | dict) and depth and len(value) <= MAX_CELLS:
+        if isinstance(value, list):
+            return [_beside(file, item, depth - 1) for item in value]
+        return {key: _beside(file, item, depth - 1) for key, item in value.items()}
+    if isinstance(value, str) and value and value not in ("addition", "lookup", "gsm8k", "exact"):
+        name, colon, function = value.rpartition(":") if names_function(value) else (value, "", "")
+        with contextlib.suppress(OSError, ValueError):  # too long for a path
+            if name and (path := file.parent / name).exists():
+                return f"{absolute(path.parent) / path.name}{colon}{function}"
+    return value
+
+
+def _override(raw: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"Cannot read {override!r}. An override is key=value, as in attempts=4.")
+    *sections, last = key.strip().split(".")
+    for section in sections:
+        if not isinstance(raw := raw.setdefault(section, {}), dict):
+            raise InputError(f"Cannot set {key}, because {section} holds no keys.")
+    raw[last] = parse_yaml(text, override)
+
+
+def _words(raw: dict[str, Any], key: str, default: list[str] | None) -> list[str]:
+    value = raw.get(key, default)
+    words = value.split(",") if isinstance(value, str) else value
+    if not (words and isinstance(words, list) and all(isinstance(w, str) for w in words)):
+        raise InputError(f"A study needs a list of one or more names under `{key}`.")
+    return list(dict.fromkeys(word.strip() for word in words))
+
+
+def _choices(
+    raw: dict[str, Any], key: str, default: list[str], known: tuple[str, ...]
+) -> list[str]:
+    words = list(dict.fromkeys(word.lower() for word in _words(raw, key, default)))
+    for word in (word for word in words if word not in known):
+        raise InputError(f"{key} takes {', '.join(known)}, and not {word!r}.")
+    return words
+
+
+def _named(raw: dict[str, Any], key: str, default: list[str] | None) -> dict[str, Any]:
+    """A list's entries are named after their last parts."""
+    if not (raw.get(key) and isinstance(named := raw[key], dict)):
+        words = _words(raw, key, default)
+        if len(named := {as_path(word).name: word for word in words}) < len(words):
+            raise InputError(f"Two entries of {key} end alike. Name each, as in `a: {words[0]}`.")
+    for label in (label for label in named if not _LABEL.fullmatch(str(label))):
+        raise InputError(f"In {key}, the name {label!r} must be 1 to 60 characters without a /.")
+    return {str(label): value for label, value in named.items()}
+
+
+def _decodings(raw: dict[str, Any]) -> dict[str, Any]:
+    given = raw.get("decoding") or {}
+    if not isinstance(given, dict):
+        raise InputError("decoding holds named settings, as in `warm: {temperature: 0.7}`.")
+    is_single = all(
+        key in Procedure().to_dict() and not isinstance(v, dict) for key, v in given.items()
+    )
+    return {"plain": given} if is_single else _named(raw, "decoding", None)
+
+
+def _procedure(label: str, raw: Any) -> Procedure:
+    if isinstance(raw, dict) and re.fullmatch(r"\d+/[1-9]\d*", str(raw.get("temperature"))[:20]):
+        raw = raw | {"temperature": float(fractions.Fraction(raw["temperature"]))}
+    return from_dict(Procedure, raw or {}, f"decoding.{label}.")
+
+
+def _model(label: str, raw: Any) -> str | Recipe:
+    if isinstance(raw, str):
+        return raw
+    recipe = from_dict(Recipe, raw, f"models.{label}.")
+    kind = load_config(recipe.train, recipe.overrides.split()).model.kind
+    if kind == "autoencoder" or (kind == "calm") != bool(recipe.autoencoder):
+        raise InputError(
+            f"models.{label} must train a token model, or CALM with `autoencoder: CONFIG`."
+        )
+    if recipe.autoencoder:
+        load_config(recipe.autoencoder, recipe.autoencoder_overrides.split())
+    return recipe

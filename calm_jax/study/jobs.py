@@ -1,0 +1,97 @@
+"""The work that needs a device. Each function is called in a process of its own."""
+
+import json
+import platform
+import resource
+import shutil
+import sys
+from typing import Any
+
+import jax
+
+import calm_jax
+from calm_jax.cache import CacheFormat
+from calm_jax.compress.model import Calibration, compress
+from calm_jax.core.mesh import make_mesh
+from calm_jax.data.prepare import prepare
+from calm_jax.data.shards import Mixture
+from calm_jax.io.load import load
+from calm_jax.paths import Path
+from calm_jax.storage import make_folder, write_atomically
+from calm_jax.study.cell import CellRun
+from calm_jax.study.drawing import Decoding
+from calm_jax.study.engine import ModelEngine
+from calm_jax.study.settings import Cell, Recipe, Settings, Weights
+from calm_jax.study.verifiers import open_verifier
+
+RUN = "run"  # in the folder of a model that a study trains
+
+
+def train_model(recipe: Recipe, settings: Settings, folder: Path) -> None:
+    """On questions that come after all of the study's own."""
+    from calm_jax.train.config import load_config
+    from calm_jax.train.inputs import model_defaults, read_model
+    from calm_jax.train.trainer import train  # slow to import
+
+    task, pairs = settings.open_task(recipe.questions), folder / "pairs.jsonl"
+    asked, unseen = task.questions[: -recipe.questions], task.questions[-recipe.questions :]
+    taken = {q.text for q in asked} | {q.pair_id for q in asked if q.pair_id}
+    if not pairs.exists():
+        make_folder(folder)
+        rows = (
+            {"prompt": task.prompt(q), "completion": task.completion(q)}
+            for q in unseen
+            if taken.isdisjoint((q.text, q.pair_id))
+        )
+        write_atomically(pairs, "".join(json.dumps(row) + "\n" for row in rows))
+    prepare([pairs], folder / "data", vocab_size=recipe.vocab_size)
+    data, mesh = Mixture.open([folder / "data"]), make_mesh(settings.mesh)
+    common, frozen = [f"seed={settings.seed}", f"dtype={settings.dtype or ''}"], None
+    stages = [(recipe.autoencoder, recipe.autoencoder_overrides, "autoencoder")]
+    for name, overrides, out in [*stages, (recipe.train, recipe.overrides, RUN)]:
+        if name:
+            changes = common + overrides.split()
+            config = load_config(name, changes, defaults=model_defaults(data, frozen))
+            train(config, data, folder / out, mesh, autoencoder=frozen)
+            frozen = read_model(folder / out, data)
+
+
+def compress_model(source: Path, weights: Weights, settings: Settings, folder: Path) -> None:
+    text = None
+    if weights.method in ("gptq", "awq"):
+        text = Calibration(inputs=[str(settings.calibration)], seed=settings.seed)
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed job left
+    compress(source, folder, str(weights.method), bits=weights.bits, calibration=text)
+
+
+def run_cell(cell: Cell, settings: Settings, model: Path, folder: Path) -> dict[str, Any]:
+    task, procedure = settings.open_task(), cell.procedure
+    decoding = Decoding(
+        sampler=procedure.sampler(),
+        kv=CacheFormat.parse(cell.kv),
+        max_new_tokens=settings.max_new_tokens,
+        chat=settings.chat,
+        seed=settings.seed,
+    )
+    with jax.set_mesh(make_mesh(settings.mesh)):
+        verifier = open_verifier(str(settings.verifier), settings.dtype) if cell.verifies else None
+        loaded = load(model, dtype=settings.dtype, offload=cell.weights.offload)
+        forks = procedure.strategy == "search"
+        engine = ModelEngine(loaded.model, loaded.tokenizer, task, decoding, verifier, forks)
+        result = CellRun(cell, settings, task, engine, folder, verifier).run()
+    machine = {
+        "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
+        "system": platform.platform(terse=True),
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+        "calm_jax": calm_jax.__version__,
+    }
+    return result | {"process_peak_bytes": _process_peak(), "machine": machine}
+
+
+def _process_peak() -> int:
+    """The device allocator's peak, or on a CPU the process's, with loading and compiling."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"]
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

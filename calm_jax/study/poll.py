@@ -1,0 +1,96 @@
+"""The attempts at one question that count, and the time that they took."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from calm_jax.answers.columns import DEADLINE
+from calm_jax.answers.questions import Question
+from calm_jax.answers.tables import Row
+from calm_jax.answers.tasks import Task
+from calm_jax.answers.verifier import Compiles, Verifier
+from calm_jax.answers.writer import attempt_row
+from calm_jax.study.drawing import verified
+
+Reply = dict[str, Any]  # what `attempt_row` takes of an attempt
+Replies = dict[int, Reply]  # by the attempts' numbers
+
+
+class Rules(NamedTuple):
+    """What holds for all of a cell's questions."""
+
+    system: str
+    task: Task
+    seed: int
+    limit: int  # of attempts
+    deadline: float  # seconds
+    select: Callable[[list[Row]], np.ndarray]  # gives each row's chance of being returned
+    verifier: Verifier | None = None
+    clock: Callable[[], float] = time.perf_counter
+
+
+class Poll:
+    """Its clock runs from its creation, but not while a verifier compiles."""
+
+    def __init__(self, rules: Rules, question: Question) -> None:
+        self.rules, self.question = rules, question
+        self.rows: list[Row] = []
+        self.compile_seconds, self._chances = 0.0, np.zeros(1)
+        self._start = rules.clock()
+
+    @property
+    def seconds(self) -> float:
+        return self.rules.clock() - self._start - self.compile_seconds
+
+    @property
+    def is_late(self) -> bool:
+        return self.seconds > self.rules.deadline
+
+    def add(self, replies: Replies) -> None:
+        """An attempt counts once it is read, verified and has been before the selector in time."""
+        items = sorted(replies.items())
+        # Verifying is slow, so the deadline may come between two attempts.
+        for group in [[item] for item in items] if self.rules.verifier else [items]:
+            if not group or self.is_late:
+                return
+            rows = self.rows + [self._row(*item) for item in group]
+            rows.sort(key=lambda row: row["attempt"])
+            chances = self.rules.select(rows)
+            if not self.is_late:
+                self.rows, self._chances = rows, chances
+
+    def promise(self, replies: Sequence[Reply]) -> list[float]:
+        """How good each unfinished attempt looks, to the verifier or else to the model itself."""
+        if verifier := self.rules.verifier:
+            self._compile(texts := [reply["text"] for reply in replies])
+            scores = verifier(self.question.text, texts)
+        else:
+            scores = [reply.get("log_probability", reply.get("agreement")) for reply in replies]
+        return np.nan_to_num(np.array(scores, float), nan=-math.inf).tolist()
+
+    def close(self, independent: bool) -> list[Row]:
+        """Rows for the bank. A question without an attempt in time gets one that is wrong."""
+        latency = min(self.seconds, self.rules.deadline)
+        nothing = {"text": "", "tokens": [], "stop_reason": "length", "seconds": latency}
+        rows = self.rows or [self._row(0, nothing) | {"stop_reason": DEADLINE}]
+        return [
+            row | {"independent": independent, "returned": float(chance), "latency": latency}
+            for row, chance in zip(rows, self._chances, strict=True)
+        ]
+
+    def _row(self, number: int, reply: Reply) -> Row:
+        system, task, seed, *_ = self.rules
+        row = attempt_row(system, task, self.question, number, seed=seed, **reply)
+        if not self.rules.verifier:
+            return row
+        self._compile([row["text"]])
+        return row | verified(self.rules.verifier, row)
+
+    def _compile(self, texts: list[str]) -> None:
+        if isinstance(self.rules.verifier, Compiles):
+            began = self.rules.clock()
+            self.rules.verifier.compile(self.question.text, texts)
+            self.compile_seconds += self.rules.clock() - began

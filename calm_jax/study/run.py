@@ -1,0 +1,192 @@
+"""Takes a study through its cells. This process never opens a device, so that theirs can."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import multiprocessing
+import os
+import re
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from typing import Any
+
+import filelock
+
+from calm_jax.answers.verifier import names_function
+from calm_jax.cache import CacheFormat
+from calm_jax.errors import InputError
+from calm_jax.io.load import locate, model_folder
+from calm_jax.paths import Path, as_path, files_under, is_file, is_remote, read_range, stamp
+from calm_jax.progress import stderr, warn
+from calm_jax.storage import Manifest, make_folder, require_empty
+from calm_jax.study import jobs
+from calm_jax.study.cell import tidy
+from calm_jax.study.grid import Study
+from calm_jax.study.settings import Cell, Recipe
+
+MANIFEST = Manifest("calm-study.json", version=1)
+RECORD = Manifest("cell.json", version=1)
+
+_READY = Manifest("ready.json", version=1)  # of a model that the study made
+_SAMPLE = 2**16  # bytes at each end of a file that stand for it
+
+
+def in_new_process(setup: Callable[[], None], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns or raises what `function` does. The process ends when this one does."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, _begin, (setup,)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _begin(setup: Callable[[], None]) -> None:
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    os.dup2(2, 1)  # what a user's function prints stays out of --json
+    setup()
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:10]
+
+
+def _fingerprint(name: str) -> str:
+    """Changes with the files, and not with where they are."""
+    if not (path := as_path(name)).exists():
+        return name
+    files = [path] if is_file(path) else files_under(path)
+    digest = hashlib.sha256()
+    for file in (file for file in files if not file.name.startswith(".")):
+        size = stamp(file)[0]
+        for start in {0, max(size - _SAMPLE, 0)}:
+            digest.update(b"%d" % size + read_range(file, start, min(start + _SAMPLE, size)))
+    return digest.hexdigest()
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:100]
+
+
+class StudyFolder:
+    """Several workers may share one. A cell's folder is named after all that decides its result."""
+
+    def __init__(self, study: Study, out: Path, launch: Callable[..., Any]) -> None:
+        """`launch(function, *arguments)` does a job of `jobs`."""
+        if is_remote(out):
+            raise InputError(f"A study needs --out on a local or shared file system, not {out}.")
+        self.study, self.out, self._launch = study, out, launch
+        self._task, self._broken = _digest(study.settings.open_task()), dict[Path, Exception]()
+        self._fingerprint = functools.cache(_fingerprint)
+        names = {cell.model for cell in study.cells if isinstance(cell.model, str)}
+        if (verifier := study.settings.verifier) and not names_function(verifier):
+            names.add(verifier)
+        self._paths = {name: locate(name) for name in names}
+        for path in self._paths.values():
+            model_folder(path)  # refuses what is no model
+        if not MANIFEST.is_in(out):
+            require_empty(out, "study", ours=(MANIFEST.name,))
+            make_folder(out)
+            MANIFEST.write(out, {})
+        MANIFEST.read(out)
+
+    def folder(self, cell: Cell) -> Path:
+        settings = self.study.settings
+        shared = settings.to_dict() | {"task": self._task, "memory": settings.budget}
+        unused = ["attempts"] if cell.has_deadline else ["max_attempts", "deadline"]
+        for key in [*unused, "tolerance", "examples", "calibration", "verifier"]:
+            del shared[key]
+        verifier = self._function_or_model(str(settings.verifier)) if cell.verifies else None
+        grader = self._function_or_model(settings.grader or "")
+        choices = CacheFormat.parse(cell.kv), cell.weights, cell.procedure, cell.selectors
+        digest = _digest(cell.name, shared, verifier, grader, self._weights_digest(cell), choices)
+        return self.out / "cells" / f"{_slug(cell.name)}-{digest}"
+
+    def record(self, cell: Cell) -> dict[str, Any]:
+        """Its `status` is done, infeasible, failed or pending."""
+        folder = self.folder(cell)
+        return RECORD.read(folder) if RECORD.is_in(folder) else {"status": "pending"}
+
+    def lock(self, name: str) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.out / f".{name}.lock")
+
+    def run(self, first: int = 0, step: int = 1) -> None:
+        """Every `step`-th cell that is not finished. Those that failed are tried again."""
+        for number, cell in list(enumerate(self.study.cells, 1))[first::step]:
+            with self.lock((folder := self.folder(cell)).name):
+                if self.record(cell)["status"] in ("done", "infeasible"):
+                    continue
+                stderr.print(f"{number}/{len(self.study.cells)}  {cell.name}", style="bold")
+                make_folder(folder)
+                RECORD.write(folder, record := self._outcome(cell, folder))
+                if record["status"] == "failed":
+                    warn(f"{cell.name} failed, and is tried again next time. {record['reason']}")
+                else:
+                    tidy(folder)
+
+    def _outcome(self, cell: Cell, folder: Path) -> dict[str, Any]:
+        try:
+            arguments = cell, self.study.settings, self._model(cell), folder
+            return {"status": "done", **self._launch(jobs.run_cell, *arguments)}
+        except InputError as error:
+            return {"status": "infeasible", "reason": str(error)}
+        except BrokenProcessPool:
+            return {"status": "failed", "reason": "Its process died, perhaps for lack of memory."}
+        except Exception as error:
+            traceback.print_exception(error.__cause__ or error)
+            return {"status": "failed", "reason": f"{type(error).__name__}: {error}"[:500]}
+
+    def _model(self, cell: Cell) -> Path:
+        """Trains and compresses what no other cell has."""
+        settings, models, label = self.study.settings, self.out / "models", cell.labels["model"]
+        if isinstance(cell.model, Recipe):
+            folder = models / f"{_slug(label)}-{self._model_digest(cell)}"
+            self._once(folder, jobs.train_model, cell.model, settings, folder)
+            source = folder / jobs.RUN
+        else:
+            source = self._paths[cell.model]
+        if not (method := cell.weights.method):
+            return source
+        name = f"{_slug(label)}-{method}{cell.weights.bits or ''}-{self._weights_digest(cell)}"
+        target = models / name / "model"
+        self._once(target.parent, jobs.compress_model, source, cell.weights, settings, target)
+        return target
+
+    def _once(self, folder: Path, job: Callable[..., None], *arguments: Any) -> None:
+        with self.lock(folder.name):
+            if folder in self._broken:
+                raise self._broken[folder]
+            if not _READY.is_in(folder):
+                try:
+                    self._launch(job, *arguments)
+                except Exception as error:
+                    self._broken[folder] = error
+                    raise
+                _READY.write(folder, {})
+
+    def _model_digest(self, cell: Cell) -> str:
+        if isinstance(cell.model, str):
+            return _digest(self._fingerprint(str(self._paths[cell.model])))
+        recipe, settings = cell.model, self.study.settings
+        configs = (self._fingerprint(name) for name in (recipe.train, recipe.autoencoder) if name)
+        plain = dataclasses.replace(recipe, train="", autoencoder=None)
+        return _digest(plain, [*configs], self._task, settings.seed, settings.dtype)
+
+    def _weights_digest(self, cell: Cell) -> str:
+        settings, (method, bits, _) = self.study.settings, cell.weights
+        text = method in ("gptq", "awq") and (
+            self._fingerprint(str(settings.calibration)),
+            settings.seed,
+        )
+        return _digest(self._model_digest(cell), method, bits, text)
+
+    def _function_or_model(self, name: str) -> Any:
+        if name in self._paths:
+            return self._fingerprint(str(self._paths[name]))
+        file, _, function = name.rpartition(":")
+        return file and self._fingerprint(file), function

@@ -1,0 +1,136 @@
+"""What a study's file says, as checked configs."""
+
+import dataclasses
+import re
+from typing import Annotated, Literal, NamedTuple, Self
+
+from calm_jax.answers.tasks import Task, open_task
+from calm_jax.cache.size import parse_bytes
+from calm_jax.config import Bound, Config, Count, Fraction, Natural, NonNegative, Positive
+from calm_jax.decode.sampler import Sampler
+from calm_jax.errors import InputError
+
+MODES = {"attempts": "Fixed attempts", "resources": "Fixed resources"}
+SELECTORS = "first", "majority", "weighted", "confidence", "verifier", "learned"
+
+_Attempts = Annotated[int, Bound(lambda n: 1 <= n <= 1024, "between 1 and 1024")]
+_WEIGHTS = re.compile(r"(?:dense|(lossless|dfloat11)|(rtn|gptq|awq)([2348])?)(\+offload)?")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Config):
+    """What all cells share. docs/studies.md describes the keys."""
+
+    task: str = "addition"
+    questions: Count = 100
+    tuning_questions: Count = 50
+    shots: Natural | None = None
+    style: Literal["direct", "steps"] = "direct"
+    examples: str | None = None
+    grader: str | None = None
+    encoding: str = "utf-8"
+    chat: bool = False
+    max_new_tokens: Count | None = None
+    attempts: _Attempts = 8
+    max_attempts: _Attempts = 64
+    batch_size: _Attempts = 64
+    memory: str | None = None
+    deadline: Positive | None = None
+    tolerance: Fraction = 0.02
+    verifier: str | None = None
+    calibration: str | None = None
+    dtype: Literal["float32", "bfloat16"] | None = None
+    mesh: str | None = None
+    seed: Natural = 0
+
+    @property
+    def budget(self) -> int | None:
+        return None if self.memory is None else parse_bytes(self.memory, "memory:")
+
+    def open_task(self, extra: int = 0) -> Task:
+        """The tuning questions, the reported ones, and then `extra` more."""
+        return open_task(
+            self.task,
+            self.tuning_questions + self.questions + extra,
+            seed=self.seed,
+            style=self.style,
+            shots=self.shots,
+            examples=self.examples,
+            grader=self.grader,
+            encoding=self.encoding,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Procedure(Config):
+    """One entry under `decoding`: how attempts are drawn, and how the budget is spent on them."""
+
+    strategy: Literal["independent", "early-stop", "search"] = "independent"
+    temperature: NonNegative = 1.0
+    top_k: Count | None = None
+    top_p: Positive = 1.0
+    semantic: Count | None = None
+    candidates: Count | None = None
+    exact: bool = False
+    batch_size: _Attempts | None = None
+    certainty: Fraction = 0.95
+    beam: _Attempts = 2
+    step: Annotated[int, Bound(lambda n: 1 <= n <= 32, "between 1 and 32")] = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sampler()  # making one checks it
+
+    def sampler(self) -> Sampler:
+        names = (field.name for field in dataclasses.fields(Sampler))
+        return Sampler(**{name: getattr(self, name) for name in names})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(Config):
+    """A model that the study trains, on further questions of its task."""
+
+    train: str = "tiny-transformer"
+    overrides: str = ""
+    autoencoder: str | None = None
+    autoencoder_overrides: str = ""
+    questions: Count = 5000
+    vocab_size: Count = 2048
+
+
+class Weights(NamedTuple):
+    method: str | None  # of `compress`
+    bits: int | None
+    offload: bool
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        if not (match := _WEIGHTS.fullmatch("dense+offload" if name == "offload" else name)):
+            raise InputError(
+                f"Cannot read the weights {name!r}. Write dense, offload, lossless, dfloat11, or "
+                "rtn, gptq or awq with their bits, as in gptq4. Any may end in +offload."
+            )
+        return cls(match[1] or match[2], int(match[3] or 4) if match[2] else None, bool(match[4]))
+
+
+class Cell(NamedTuple):
+    """One system. `labels` has its mode, model, weights, kv and decoding as the file names them."""
+
+    labels: dict[str, str]
+    model: str | Recipe
+    weights: Weights
+    kv: str
+    procedure: Procedure
+    selectors: tuple[str, ...]  # of which the tuning questions choose one
+
+    @property
+    def verifies(self) -> bool:
+        return self.selectors == ("verifier",)
+
+    @property
+    def has_deadline(self) -> bool:
+        return self.labels["mode"] == "resources"
+
+    @property
+    def name(self) -> str:
+        return "/".join([*self.labels.values(), *["verifier"] * self.verifies])

@@ -1,0 +1,273 @@
+"""Studies of scripted models, whose right results are known in closed form."""
+
+import csv
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scripted
+import yaml
+from scipy import stats
+
+from calm_jax.answers.intervals import percentile
+from calm_jax.paths import as_path
+from calm_jax.study.fitting import Infeasible, fit_memory
+from calm_jax.study.grid import read_study
+from calm_jax.study.report import write_report
+from calm_jax.study.results import Results
+from calm_jax.study.run import StudyFolder
+from calm_jax.study.strategies import is_settled
+
+BASE = {"memory": 1000, "deadline": 2, "questions": 300, "tuning_questions": 100}
+BASE |= {"modes": ["resources"], "attempts": 4}
+
+
+def open_study(folder, scripts, launch=scripted.launch, **settings):
+    for name, script in scripts.items():
+        (folder / name).mkdir(exist_ok=True)
+        (folder / name / "config.json").write_text(json.dumps(script))
+    (folder / "study.yaml").write_text(yaml.safe_dump(BASE | {"models": [*scripts]} | settings))
+    return StudyFolder(read_study(str(folder / "study.yaml")), as_path(folder / "out"), launch)
+
+
+def study(folder, scripts, **settings):
+    (opened := open_study(folder, scripts, **settings)).run()
+    return Results(opened)
+
+
+def rows(outcome):
+    return [json.loads(line) for line in (outcome.folder / "bank.jsonl").read_text().splitlines()]
+
+
+def assert_near(outcome, rate):
+    spread = np.sqrt(rate * (1 - rate) / outcome.tree["questions"])
+    assert abs(outcome.delivered.value - rate) <= 3.5 * spread
+
+
+@pytest.fixture(scope="module")
+def known(tmp_path_factory):
+    models = {
+        "large": {"rate": 0.7, "weights": 900},
+        "small": {"rate": 0.6, "weights": 500},
+        "huge": {"rate": 1, "weights": 901},
+        "slow": {"rate": 1, "seconds": 1.8},
+    }
+    folder = tmp_path_factory.mktemp("known")
+    results = study(folder, models, modes=["attempts", "resources"], selectors="first,majority")
+    return results, write_report(results, as_path(folder / "out"))
+
+
+def test_the_known_best_cell_is_found(known):
+    results, report = known
+    large, small, huge, slow = report["cells"][4:]
+    # Five slots fit, and a second batch would end at 2.25 s. Two right answers win the vote.
+    assert (large["attempts_per_question"], small["attempts_per_question"]) == (1, 5)
+    votes = stats.binom(5, 0.6)
+    assert_near(results.outcomes[4], 0.7)
+    assert_near(results.outcomes[5], votes.sf(1) + votes.pmf(1) / 5)
+    chosen = report["recommendation"]
+    assert (chosen["cell"], chosen["verdict"]) == (small["name"], "better")
+    assert (small["selector"], small["peak_bytes"], small["seconds"]) == ("majority", 1000, 600)
+    assert small["compile_seconds"] > 1000
+    for cell, cause in (huge, "budget is 1000 bytes"), (slow, "within the deadline of 2 s"):
+        assert (cell["feasible"], cell["accuracy"], cell["delivered_accuracy"]) == (
+            False,
+            None,
+            None,
+        )
+        assert cause in cell["reason"]
+
+
+def test_fixed_attempts_ignore_the_deadline_and_keep_the_budget(known):
+    large, small, huge, slow = known[1]["cells"][:4]
+    assert {cell["attempts_per_question"] for cell in (large, small, slow)} == {4}
+    assert [cell["latency"]["p99"] for cell in (large, small, slow)] == pytest.approx(
+        [4.25, 1.25, 2.05]
+    )
+    assert not huge["feasible"]
+
+
+def test_calm_score_recomputes_the_report(calm, known):
+    report, best = known[1], known[1]["recommendation"]
+    cells = [cell for cell in report["cells"] if cell["feasible"]]
+    options = "--tolerance", report["tolerance"], "--baseline", best["rival"]
+    scored = calm("score", *(cell["bank"] for cell in cells), *options)
+    for cell in cells:
+        system = scored["systems"][cell["name"]]
+        assert system.pop("intervals") == cell["intervals"]["scores"]
+        assert system == cell["scores"]
+        afterwards = system["delivered_from_all"][cell["selector"]]
+        assert cell["delivered_accuracy"] == pytest.approx(afterwards)
+    [contest] = [one for one in scored["comparisons"] if one["first"] == best["cell"]]
+    difference = contest["differences"]["delivered_from_all/returned"]
+    assert difference.items() <= report["comparisons"][0].items()
+
+    tuning, reported = (
+        {json.loads(line)["question"] for line in Path(cells[0][bank]).read_text().splitlines()}
+        for bank in ("tuning_bank", "bank")
+    )
+    assert (len(tuning), len(reported), tuning & reported) == (100, 300, set())
+    table = list(csv.DictReader(Path(report["table"]).read_text().splitlines()))
+    assert [row["delivered_accuracy"] for row in table] == [
+        str(cell["delivered_accuracy"] or "") for cell in report["cells"]
+    ]
+
+
+def test_two_equal_cells_are_undecided(tmp_path):
+    results = study(tmp_path, {name: {"rate": 0.4, "weights": 700} for name in "ab"})
+    assert results.recommendation()["verdict"] == "undecided"
+    assert "undecided" in results.recommendation()["sentence"]
+
+
+def test_the_reported_questions_do_not_choose(tmp_path):
+    opened = open_study(tmp_path, {"a": {"rate": 0.2}, "b": {"rate": 0.9}}, questions=40)
+    opened.run()
+    a, b = (opened.folder(cell) / "tuning.jsonl" for cell in opened.study.cells)
+    poor, good = a.read_text(), b.read_text()
+    a.write_text(good)
+    b.write_text(poor)
+    chosen = Results(opened).recommendation()
+    assert (chosen["cell"], chosen["verdict"]) == ("resources/a/dense/exact/plain", "worse")
+
+
+def test_verifying_counts_against_the_deadline(tmp_path):
+    (tmp_path / "judge.py").write_text("def score(question, text): return 0")
+    options = {"selectors": ["majority", "verifier"], "verifier": "judge.py:score"}
+    voted, verified = study(tmp_path, {"a": {"rate": 0.3}}, **options).outcomes
+    assert voted.tree["attempts_per_question"] == [10, 10]
+    # Half a batch must be verified by 1.6 s, which allows 2 slots. Those end at 1.45 and 1.65 s.
+    assert (verified.record["slots"], verified.tree["attempts_per_question"]) == (2, [2, 2])
+    assert_near(verified, 1 - 0.7**2)
+
+
+def test_a_batch_that_would_end_too_late_is_halved(tmp_path):
+    [cell] = study(tmp_path, {"a": {"seconds": 0, "per_slot": 0.25}}, questions=5).outcomes
+    assert cell.record["slots"] == 5
+    assert cell.tree["attempts_per_question"] == [5, 5]
+
+
+def test_search_and_stopping_early_are_dependent_and_do_what_they_should(tmp_path):
+    decoding = {
+        "search": {"strategy": "search", "beam": 1},
+        "early": {"strategy": "early-stop", "batch_size": 1},
+        "plain": {},
+    }
+    options = {"modes": "attempts", "attempts": 5, "decoding": decoding}
+    found = study(tmp_path, {"a": {"rate": 0.3, "rounds": 2}}, **options).outcomes
+    early, plain, search = sorted(found, key=lambda outcome: outcome.cell.name)
+    assert search.tree["accuracy"].value == pytest.approx(plain.tree["any_correct"].value)
+    assert_near(search, 1 - 0.7**5)
+    assert early.delivered.value == pytest.approx(plain.delivered.value)
+    assert early.tree["attempts"] < plain.tree["attempts"] == search.tree["attempts"]
+    assert "pass_at_k" in plain.tree
+    for outcome in search, early:
+        assert not outcome.tree.keys() & {"pass_at_k", "posterior"}
+        assert not any(row["independent"] for row in rows(outcome))
+
+
+def test_the_learned_selector_is_fitted_on_the_tuning_questions(tmp_path):
+    options = {"modes": "attempts", "selectors": "majority, Learned", "questions": 100}
+    [cell] = study(tmp_path, {"a": {"rate": 0.2, "rounds": 2}}, **options).outcomes
+    assert cell.record["selector"] == "learned"
+    assert cell.delivered.value == pytest.approx(cell.tree["any_correct"].value)
+
+
+@pytest.mark.parametrize(
+    ("answers", "limit", "settled"),
+    # With a uniform prior, n to 0 is 1 − 2^−(n + 1) sure.
+    [("aaa", 64, False), ("aaaa", 64, True), ("aaa", 5, True), ("aab", 4, False), ("", 1, False)],
+)
+def test_when_a_vote_is_settled(answers, limit, settled):
+    assert is_settled([{"answer": answer} for answer in answers], limit, 0.95) == settled
+
+
+@pytest.mark.parametrize("budget", [99, 100, 199, 250, 1000, 3333, 6399, 6400, 10**6])
+def test_the_slots_fill_the_budget_in_few_compilations(budget):
+    engine = scripted.Scripted()
+    if budget < 100:
+        with pytest.raises(Infeasible, match="temporaries 40 bytes"):
+            fit_memory(engine, 64, budget)
+        return
+    fit_memory(engine, 64, budget)
+    assert min(budget // 100, 64) / 1.1 <= engine.slots <= budget // 100
+    assert engine.resizes <= 4
+
+
+def test_percentiles_cover():
+    draws = np.random.default_rng(0).exponential(size=(400, 200))
+    for percent in 50, 90:
+        truth, found = stats.expon.ppf(percent / 100), [percentile(x, percent) for x in draws]
+        assert 0.92 < np.mean([low <= truth <= high for _, low, high in found]) < 0.99
+
+
+def test_a_cell_runs_again_only_if_what_decides_it_has_changed(tmp_path):
+    def ran(scripts, **settings):
+        names = []
+
+        def launch(job, cell, *rest):
+            names.append(cell.labels["mode"][0] + cell.labels["model"])
+            return scripted.launch(job, cell, *rest)
+
+        sizes = {"questions": 3, "tuning_questions": 2, "modes": ["attempts", "resources"]}
+        open_study(tmp_path, scripts, launch, **sizes | settings).run()
+        return names
+
+    assert ran({"a": {}}) == ["aa", "ra"]
+    assert ran({"a": {}, "b": {}}, tolerance=0.1, memory="1kB") == ["ab", "rb"]
+    assert ran({"a": {}, "b": {}}, deadline=3) == ["ra", "rb"]
+    assert ran({"a": {"rate": 1}, "b": {}}) == ["aa", "ra"]
+
+
+def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
+    markup = "<script>alert(1)</script><img src=x onerror=alert(1)>"
+    lines = (json.dumps({"question": f"{n} {markup}", "gold": "7"}) for n in range(12))
+    (tmp_path / "task.jsonl").write_text("\n".join(lines))
+
+    def launch(job, cell, settings, model, folder):
+        script = {"rate": cell.kv == "exact", "text": markup + " #### {}"}
+        (own := tmp_path / cell.kv).mkdir()
+        (own / "config.json").write_text(json.dumps(script))
+        return scripted.launch(job, cell, settings, own, folder)
+
+    sizes = {"questions": 8, "tuning_questions": 4, "models": {"=<u>$x": "a"}}
+    results = study(tmp_path, {"a": {}}, launch=launch, task="task.jsonl", kv="exact,k2v2", **sizes)
+    report = write_report(results, as_path(tmp_path / "out"))
+    assert len(report["compression"][0]["flips"]["lost"]) == 8
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(Path(report["report"]).read_text())
+    assert not {tag for tag, _ in tags} & {"script", "u", "link"}
+    assert all(found["src"].startswith("data:") for tag, found in tags if tag == "img")
+    assert f"{markup} #### 7" in texts
+    table = csv.DictReader(Path(report["table"]).read_text().splitlines())
+    assert next(table)["model"] == "'=<u>$x"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("dedline=3", "Did you mean 'deadline'"),
+        ("memory=null", "needs a budget and a deadline"),
+        ("memory=lots", "Cannot read memory"),
+        ("weights=int4", "Cannot read the weights"),
+        ("weights=gptq4", "need `calibration`"),
+        ("kv=k5v2", "2, 3, 4 or 8 bits"),
+        ("selectors=oracle", "not 'oracle'"),
+        ("selectors=verifier", "go together"),
+        ("models=[]", "one or more names under `models`"),
+        ("models=a/m,b/m", "end alike"),
+        ("models=./no-such-model", "does not exist"),
+        ("models.calm.autoencoder=null", "CALM with `autoencoder"),
+        ("models.token.overrides=widht=3", "Did you mean"),
+        ("decoding.hot.top_p=2", "decoding.hot"),
+        ("questions=8000", "8,000 questions"),
+        (f"kv={','.join(f'k2v2-r{32 * n}' for n in range(1, 99))}", "the limit is 256"),
+    ],
+)
+def test_a_bad_study_is_refused_before_anything_is_written(calm, tmp_path, change, message):
+    assert message in calm.refused("study", "tiny-study", change, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
