@@ -32,6 +32,14 @@ NUMBERS = {
     "1.8 million": "1800000",
     "They are 1,2,3": "3",
     "<think>The answer is 3.</think> 4": "4",
+    "#### Solution\nWe get \\boxed{42} after 3 days.": "42",
+    "#### Counting the days\nWe get \\boxed{42} after 3 days.": "42",
+    "The answer is 12 when n = 3.": "12",
+    "The answer is 18 (9 eggs at price = 2).": "18",
+    "The answer is 3 pears + 2 pears = 5.": "5",
+    "Sure!\n\n**Question:** What is 2+3?\n\n**Answer:** 5\n\nQuestion: 1+1?\nAnswer: 2": "5",
+    "No idea.\n\nQuestion: What is 2+3?\nAnswer: 5": None,
+    "The answer is 10.\nWait, is 10 right?\nNo. The final answer is \\boxed{12}": "12",
     "I do not know.": None,
     "": None,
     "1/0": None,
@@ -113,11 +121,33 @@ def test_any_text_is_graded():
         (r"\boxed{\text{C}}", "C"),
         ("I would pick option b here", "B"),
         ("I think it is a trick", None),
+        ("#### Analysis\nParis is it.\n\nThe answer is B", "B"),
+        ("#### Final Answer\nB", "B"),
+        ("The answer is B because it is", "B"),
+        ("The answer is A because it is", "A"),
+        ("The answer is a cat", None),
+        ("The answer is B or C", None),
+        ("Answer: I don't know", None),
         ("Either (a) or (b)", None),
     ],
 )
 def test_choices(text, letter):
     assert find_choice(text) == letter
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "#### Reasoning\nIt is a city.\nThe answer is X",
+        r"\boxed{\text{X}}",
+        "The answer is X. It is big.",
+        "#### X\nWhat is the capital of Spain?\nThe answer is Madrid",
+        "Sure! It is a city.\n#### X\n\nQuestion: And of Spain?\n#### Madrid",
+    ],
+)
+def test_texts(form):
+    for city in "Paris", "St. Louis":
+        assert grade(form.replace("X", city), city) == (city.lower(), True)
 
 
 def test_the_gold_picks_the_grader():

@@ -6,7 +6,6 @@ Every pattern runs in time linear in the text, and expects it in lower case.
 import functools
 import re
 import unicodedata
-from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 
@@ -32,12 +31,37 @@ _DRESSING = re.compile(r"\\(?:text|mathrm|textbf|mathbf)\b|\\[,!()\[\]]|\\(?=[$%
 _WRAPPING = " \t\n*_`\"'“”$€£%{}()[]."
 
 _NEW_QUESTION = re.compile(r"\n[ \t*#]{0,8}(?:question|q|problem|user|human)(?: ?\d{1,3})?\*{0,2}:")
-_UNLABELLED_QUESTION = re.compile(r"\n[^\n\d]*+\d[^\n?]*+\?")
+# A question that follows nothing but these is the one that was asked, said again.
+_GREETING = re.compile(
+    r"(?:\s*+(?:sure|ok|okay|alright|certainly|of course|here(?:['’]s| is)|let(?:['’]s| us| me))\b"
+    r"(?:(?!answer is)[^\d\n.!:]){0,80}+[.!:]*+)++\s*+"
+)
+# A model that doubts its answer has not gone on to another question.
+_UNLABELLED_QUESTION = re.compile(
+    r"\n(?![ *]{0,4}(?:wait|hmm|but|actually|hold on|let me)\b)"
+    r"[^\n\d]*+\d[^\n?]*+(?<!right)(?<!correct)\?"
+)
 _HASHES = re.compile(r"####(?!#)(?! ?(?:step|\d{1,2}[.)] \w))[ \t]*+([^\n]*)")
+_TITLE = re.compile(
+    r"[* ]{0,4}(?:(?:the|final|my) ){0,2}(?:answer|solution|analysis|reasoning|explanation|approach"
+    r"|calculation|conclusion|summary|problem|question|result)s?\b"
+)
+_MORE = re.compile(r"\s*+\S")
+_ASKS = re.compile(r"\s*+[^\n?]{0,400}+\?")
+_UNDER_TITLE = re.compile(r"# \*{0,2}(?:final )?answer\*{0,2} ?\n\s{0,4}(?=([^\n]{1,400}))")
 _SAID = re.compile(r"answer(?: is\b:?|\*{0,2}:)\*{0,2}\s{0,4}(?=([^\n]{1,400}))")
 _LETTER_A = re.compile(r"\na:[ \t]*+([^\n]*)")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]{0,200}\}){0,200}+\}){0,400}+)\}")
 _OPENS_WITH_NUMBER = re.compile(r"[^a-z\d]{0,8}(?:\d|\\[dt]?frac)|[a-z] ?= ?-?\d")
+_CONDITION = re.compile(
+    r"\b(?:when|if|where|because|since|given)\b|(?:\b(?:for|at|with) |[,(] ?)[a-z]++ ?="
+)
+_SENTENCE_END = re.compile(r"(?<!\b\w)(?<!\b(?:st|mt|mr|ms|dr|jr|sr|vs))(?<!\bmrs)\. ")
+_LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf|mathbf)\{([^{}]*+)\}")
+# "A" and "I" are also words.
+_EXPLAINED_CHOICE = re.compile(
+    r"(?:option |choice )?([b-hj](?= (?!or\b|and\b)[a-z(])|[ai](?= (?:because|since|as|which)\b))"
+)
 _LEADING_CHOICE = re.compile(
     r"[\s*(\[$]{0,8}(?:option |choice )?\(?([a-j])(?:[).:,\]*$\n]|\s*$| -)"
 )
@@ -49,7 +73,7 @@ def find_number(text: str) -> str | None:
     text, declared = _reply(text)
     for said in declared:
         if _OPENS_WITH_NUMBER.match(said := _undressed(said)):
-            sentence = said.partition(". ")[0]
+            sentence = _CONDITION.split(said.partition(". ")[0], maxsplit=1)[0]
             return _value(_NUMBER.search(sentence.rpartition("=")[2]))
     for line in reversed(text.splitlines()):
         if found := list(_NUMBER.finditer(_undressed(line))):
@@ -61,7 +85,10 @@ def find_choice(text: str) -> str | None:
     """The letter from A to J that `text` declares or opens with, or the only one that it marks."""
     text, declared = _reply(text)
     for said in (*declared, text):
-        if found := _LEADING_CHOICE.match(_undressed(said).replace("{", "").replace("}", "")):
+        plain = _undressed(said).replace("{", "").replace("}", "")
+        if found := _LEADING_CHOICE.match(plain) or (
+            said is not text and _EXPLAINED_CHOICE.match(plain)
+        ):
             return found[1].upper()
     marked = {first or second for first, second in _MARKED_CHOICE.findall(text)}
     return marked.pop().upper() if len(marked) == 1 else None
@@ -70,7 +97,7 @@ def find_choice(text: str) -> str | None:
 def find_text(text: str) -> str | None:
     """What `text` declares, or else all of it, without regard to case, spacing and quotes."""
     text, declared = _reply(text)
-    return _bare(declared[0] if declared else text) or None
+    return _bare(_LATEX_TEXT.sub(r"\1", declared[0] if declared else text)) or None
 
 
 @functools.lru_cache(2**16)
@@ -102,20 +129,46 @@ def _undressed(text: str) -> str:
 def _reply(text: str) -> tuple[str, list[str]]:
     """The part that replies to the question asked, and what it declares, the last word first."""
     text = "\n" + text.lower().rpartition("</think>")[2].strip()
-    if another := _NEW_QUESTION.search(text, 1):
+    another = _NEW_QUESTION.search(text, 1)
+    if another and _GREETING.fullmatch(text, 0, another.start()):
+        text = text[another.start() :]
+        another = _NEW_QUESTION.search(text, 1)
+    if another:
         text = text[: another.start()]
     found = sorted(_declarations(text), key=re.Match.start)
     if len(found) > 1 and (another := _UNLABELLED_QUESTION.search(text, found[0].end())):
         text, found = text[: another.start()], [m for m in found if m.start() < another.start()]
-    return text, [match[1] for match in reversed(found)]
+    return text, [
+        _SENTENCE_END.split(match[1], maxsplit=1)[0] if match.re is _SAID else match[1]
+        for match in reversed(found)
+    ]
 
 
-def _declarations(text: str) -> Iterator[re.Match[str]]:
-    if final := _HASHES.search(text):  # GSM8K's mark ends a solution
-        text = text[: final.start()]
-        yield final
-    for pattern in _SAID, _LETTER_A, _BOXED:
-        yield from pattern.finditer(text)
+def _declarations(text: str) -> list[re.Match[str]]:
+    patterns = _SAID, _UNDER_TITLE, _LETTER_A, _BOXED
+    found = [match for pattern in patterns for match in pattern.finditer(text)]
+    if "####" not in text:
+        return found
+    marks = list(_HASHES.finditer(text))
+    last = max((m.start() for m in found + [m for m in marks if _is_value(m[1])]), default=0)
+    for mark in marks:
+        if not _is_heading(mark, last):  # GSM8K's mark ends a solution
+            return [mark, *(match for match in found if match.start() < mark.start())]
+    return found
+
+
+def _is_value(said: str) -> bool:
+    return bool(_OPENS_WITH_NUMBER.match(said) or _LEADING_CHOICE.match(said))
+
+
+def _is_heading(mark: re.Match[str], last_declaration: int) -> bool:
+    """Markdown has #### too, before a usual title or before words that an answer follows."""
+    text, end = mark.string, mark.end()
+    if _is_value(mark[1]):
+        return False
+    if _SAID.search(mark[1]) or (_TITLE.match(mark[1]) and _MORE.match(text, end)):
+        return True
+    return last_declaration >= end and not _ASKS.match(text, end)
 
 
 def _value(found: re.Match[str] | None) -> str | None:

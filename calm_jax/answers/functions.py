@@ -1,5 +1,6 @@
 """A user's own function, named on the command line."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -12,7 +13,10 @@ from calm_jax.errors import InputError
 
 
 def open_function(name: str) -> Callable[..., Any]:
-    """The function "FILE.py:NAME" or "module:NAME". What it raises becomes an `InputError`."""
+    """The function "FILE.py:NAME" or "module:NAME". What it raises becomes an `InputError`.
+
+    What it prints goes to stderr, since stdout is for the command's result.
+    """
     source, _, attribute = name.rpartition(":")
     if not source:
         raise InputError(f"Cannot find {name}. Name a function as FILE.py:NAME or module:NAME.")
@@ -22,7 +26,8 @@ def open_function(name: str) -> Callable[..., Any]:
     if (folder := os.path.abspath(os.path.dirname(source) if is_file else "")) not in sys.path:
         sys.path.append(folder)
     try:
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        with contextlib.redirect_stdout(sys.stderr):
+            names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     except Exception as error:  # a user's code can raise anything
         raise InputError(f"Cannot load {source}: {type(error).__name__}: {error}") from error
     function: Any = names.get(attribute)
@@ -32,7 +37,8 @@ def open_function(name: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         try:
-            return function(*arguments)
+            with contextlib.redirect_stdout(sys.stderr):
+                return function(*arguments)
         except Exception as error:
             raise InputError(f"{name} raised {type(error).__name__}: {error}") from error
 

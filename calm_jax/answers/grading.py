@@ -25,6 +25,10 @@ class Grade(NamedTuple):
     correct: bool
 
 
+class Verdict(Grade):
+    """From a grader that names no answer, so that `answer` is only our reading of the text."""
+
+
 Grader = Callable[[str, str], Grade]
 
 
@@ -70,11 +74,20 @@ def open_grader(name: str) -> Grader:
     def grader(text: str, gold: str) -> Grade:
         result = function(text, gold)
         is_pair = isinstance(result, tuple) and len(result) == 2
-        answer, correct = result if is_pair else (extraction.find_text(text), result)
+        answer, correct = result if is_pair else (_vote(text, gold), result)
         if not isinstance(correct, int | float | np.generic) or correct not in (0, 1):
             raise InputError(
                 f"{name} returned {repr(result)[:60]}. Return True, False or (answer, correct)."
             )
-        return Grade(None if answer is None else str(answer), bool(correct))
+        kind = Grade if is_pair else Verdict
+        return kind(None if answer is None else str(answer), bool(correct))
 
     return grader
+
+
+def _vote(text: str, gold: str) -> str | None:
+    try:
+        answer = grade(text, gold).answer
+    except InputError:  # only the user's grader can read this gold
+        answer = None
+    return answer or extraction.find_text(text)
