@@ -69,13 +69,22 @@ def test_prompts_from_a_file(tmp_path):
 
 
 def test_choices(tmp_path):
-    rows = [{"question": "Q", "choices": ["1", "x", "0"], "answer": a} for a in (1, "b", "x")]
+    rows = [{"question": "Q", "choices": ["7", "x", "0"], "answer": a} for a in (1, "b", "x")]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    (tmp_path / "b.csv").write_text("question,a,b,c,d,answer\nQ,1,x,0,,B\n")
+    (tmp_path / "b.csv").write_text("question,a,b,c,d,answer\nQ,7,x,0,,B\n")
     for question in (
         open_task(tmp_path / "a.json").questions + open_task(tmp_path / "b.csv").questions
     ):
-        assert question[1:4] == ("Q\nA. 1\nB. x\nC. 0", "B", "choice")
+        assert question[1:4] == ("Q\nA. 7\nB. x\nC. 0", "B", "choice")
+
+
+@pytest.mark.parametrize("choices", [[1, 2, 3, 4], ["1", "2", "3", "4"]])
+def test_a_gold_that_is_one_choices_index_and_anothers_text(tmp_path, choices):
+    (file := tmp_path / "a.json").write_text(
+        json.dumps({"question": "Q", "choices": choices, "gold": 2})
+    )
+    with pytest.raises(InputError, match="index of choice C and the text of choice B"):
+        open_task(file)
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,14 @@ def _letter(gold: Any, choices: list[Any]) -> str:
     letters = list(_LETTERS[: len(choices)])
     if label(gold).upper() in letters:
         return label(gold).upper()
-    if gold in choices:
-        return letters[choices.index(gold)]
-    if isinstance(gold, int) and 0 <= gold < len(choices):
+    named = [a for a, b in zip(letters, choices, strict=True) if label(b) == label(gold)]
+    if type(gold) is int and 0 <= gold < len(choices):
+        if named and letters[gold] not in named:
+            raise InputError(
+                f"The gold {gold} is the index of choice {letters[gold]} and the text of choice "
+                f"{named[0]}. Give its letter."
+            )
         return letters[gold]
+    if named:
+        return named[0]
     raise InputError(f"The gold {label(gold)[:40]!r} is none of the choices. Give its letter.")
