@@ -142,12 +142,22 @@ def test_intervals_cover(questions, a, b):
 
 
 def test_rankings_of_two_have_closed_forms():
-    """With one attempt, the odds are those of the discordant questions, and Rasch doubles them."""
+    """With one attempt, the odds are those of the discordant questions."""
     bank = np.repeat([[1, 0, 1, 0], [0, 1, 1, 0]], [3000, 1000, 500, 500], axis=1)[..., None]
     error = 1.96 * np.sqrt(1 / 3000 + 1 / 1000)
     expected = (np.log(3) + np.array([0, -error, error])) / 2
     assert rankings.bradley_terry(bank)[0] == pytest.approx(expected, abs=2e-3)
-    assert rankings.rasch(bank)[0] == pytest.approx(2 * expected, abs=4e-3)
+    assert rankings.rasch(bank)[0] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("attempts", [1, 2, 8])
+def test_rasch_covers_the_true_ability(attempts):
+    rng, ability = np.random.default_rng(0), np.array([0.5, -0.5])[:, None, None]
+    chances = special.expit(ability - rng.normal(size=(200, 1, 300, 1)))
+    banks = rng.random((200, 2, 300, attempts)) < chances
+    value, low, high = np.array([rankings.rasch(bank)[0] for bank in banks]).T
+    assert value.mean() == pytest.approx(0.5, abs=0.025)
+    assert 0.9 <= np.mean((low <= 0.5) & (high >= 0.5)) <= 0.99
 
 
 @pytest.mark.parametrize("rank", [rankings.bradley_terry, rankings.rasch])

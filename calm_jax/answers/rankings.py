@@ -4,6 +4,10 @@ scorio fits them, with a standard normal prior. Strengths are in log-odds about 
 Their intervals are sandwich estimates over questions, which hold even if the model does not fit.
 """
 
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
@@ -17,7 +21,7 @@ def bradley_terry(correct: ArrayLike, groups: ArrayLike | None = None) -> list[E
     from scorio import rank  # slow to import
 
     correct = _verdicts(correct)
-    strengths = np.log(rank.bradley_terry_map(correct, return_scores=True)[1])
+    strengths = np.log(_fit(rank.bradley_terry_map, correct, return_scores=True)[1])
     chance = special.expit(strengths[:, None] - strengths)
     games, residuals = [], []
     for system, chances in zip(correct, chance, strict=True):
@@ -40,12 +44,24 @@ def rasch(correct: ArrayLike, groups: ArrayLike | None = None) -> list[Estimate]
     abilities, coupling = np.zeros(systems), np.zeros((systems, systems))
     residuals = np.zeros(correct.shape[:2])
     if telling.any():
-        _, abilities, items = rank.rasch_map(correct[:, telling], return_item_params=True)
+        _, abilities, items = _fit(rank.rasch_map, correct[:, telling], return_item_params=True)
         chance = special.expit(abilities[:, None] - items["difficulty"])
         variance = attempts * chance * (1 - chance)
         coupling = variance @ (variance / variance.sum(0)).T
         residuals[:, telling] = correct[:, telling].sum(2) - attempts * chance
-    return _sandwich(abilities, coupling, residuals, groups)
+    # A difficulty fitted to only L verdicts spreads the abilities by L / (L − 1), however many
+    # questions there are (Wright and Douglas, 1977).
+    shrink = 1 - 1 / (systems * attempts)
+    joint = np.array(_sandwich(abilities, coupling, residuals, groups))
+    return [Estimate.spanning(*one) for one in shrink * joint]
+
+
+def _fit(fit: Callable[..., Any], correct: np.ndarray, **options: bool) -> Any:
+    """scorio raises when rounding stalls its line search, which a nudge to the prior gets past."""
+    for nudge in range(8):
+        with contextlib.suppress(RuntimeError):
+            return fit(correct, prior=1 + nudge * 1e-6, **options)
+    return fit(correct, prior=1 - 1e-6, **options)
 
 
 def _verdicts(correct: ArrayLike) -> np.ndarray:
