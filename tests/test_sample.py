@@ -201,6 +201,8 @@ def test_a_model_as_verifier(calm, folder, tmp_path):
     logits = np.array([forward(loaded.model, np.resize(p, 32))[len(p) - 1] for p in prompts])
     expected = special.expit(logits[:, 1] - logits[:, 2])
     assert Judge.open(judge)("w5", texts) == pytest.approx(expected, abs=1e-5)
+    too_long = Judge.open(judge)("w5", ["w3 " * loaded.model.context, "w3"])
+    assert too_long == pytest.approx([np.nan, expected[0]], abs=1e-5, nan_ok=True)
 
     lines = [f"q,w5,{text},{texts[expected.argmax()]}" for text in texts]
     (tmp_path / "m.csv").write_text("\n".join(["question_id,question,text,gold", *lines]))

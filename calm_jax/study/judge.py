@@ -49,22 +49,21 @@ class Judge:
 
     def compile(self, question: str, texts: list[str]) -> None:
         for arguments in (self._arguments(question, text) for text in texts):
-            if (size := len(arguments[1])) not in self.programs:
+            if arguments and (size := len(arguments[1])) not in self.programs:
                 self.programs[size] = _chance_of_yes.lower(*arguments).compile()
 
     def __call__(self, question: str, texts: list[str]) -> list[float]:
         self.compile(question, texts)
         calls = (self._arguments(question, text) for text in texts)
-        return list(map(float, [self.programs[len(call[1])](*call) for call in calls]))
+        scores = [self.programs[len(call[1])](*call) if call else np.nan for call in calls]
+        return list(map(float, scores))
 
-    def _arguments(self, question: str, text: str) -> tuple[Any, ...]:
+    def _arguments(self, question: str, text: str) -> tuple[Any, ...] | None:
+        """None for an attempt that does not fit the context, and so gets no score."""
         prompt = PROMPT.format(question=question, text=text.strip())
         ids, context = self._tokenizer.encode(prompt) + self._common, self.model.context
         if len(ids) > context:
-            raise InputError(
-                f"A question and its attempt take {len(ids)} tokens, and the verifier's context "
-                f"is {context}. Choose a verifier with a longer one."
-            )
+            return None
         padded = np.zeros(min(max(2 ** (len(ids) - 1).bit_length(), _SHORTEST), context), np.int32)
         padded[: len(ids)] = ids
         return self.model, padded, np.int32(len(ids)), self._replies
