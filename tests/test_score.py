@@ -262,6 +262,77 @@ def test_a_name_is_one_however_it_was_typed(score):
     }
 
 
+def test_files_of_one_name_are_two_systems_unless_they_name_one(calm, tmp_path):
+    for named, expected in ({}, {"A/r": 1, "B/r": 0}), ({"Model": "m"}, {"m": 0.5}):
+        row = {"question_id": 1, **named}
+        files = [write(tmp_path / x / "r.jsonl", [row | {"correct": x == "A"}]) for x in "AB"]
+        systems = calm("score", *files)["systems"]
+        assert {name: one["accuracy"] for name, one in systems.items()} == expected
+
+
+def test_two_columns_for_one_role(score):
+    rows = texts_of(["1", "1"], finish_reason=["length", "stop"], stop_reason=[None, 13])
+    assert score(rows)["systems"]["m"]["correct"] == 1
+    assert "'target' is ignored" in score(texts_of(["1"], target=["2"]))["notes"][0]
+    result = score(texts_of(["1", "1", "2"], answer="111", correct=[1, 1, 0]))
+    assert "seems to be the gold" in result["notes"][0]
+    assert "majority" not in result["systems"]["m"]["delivered"]
+    # A bank's own reading of its texts still counts.
+    assert score(texts_of(["1 of 2", "one", "3"], answer="113"))["systems"]["m"]["correct"] == 2
+
+
+@pytest.mark.parametrize(
+    "cell", [{"text": ["1", "2"]}, {"text": {"role": "assistant", "content": "1"}}, {"gold": ["1"]}]
+)
+def test_lists_are_refused(calm, tmp_path, cell):
+    bank = write(tmp_path / "m.jsonl", [texts_of(["1"])[0] | cell])
+    assert f"line 1: {next(iter(cell))} is a " in calm.refused("score", bank)
+
+
+def test_a_grader_that_only_says_yes_or_no_keeps_the_vote_and_may_print(score, tmp_path):
+    (tmp_path / "g.py").write_text("print(1)\ndef f(t, g): return print(t) or t[-1] in '1e'\n")
+    for rows in (
+        texts_of(["so 1", "thus 1", "we get 1", "6", "6"]),
+        texts_of(["one", "so one", "a single", "six", "six"], answer="11166"),
+    ):
+        system = score(rows, "--grader", f"{tmp_path}/g.py:f")["systems"]["m"]
+        assert system["delivered_from_all"]["majority"] == 1
+
+
+@pytest.mark.parametrize("correct", [True, False])
+def test_a_text_that_only_the_banks_grader_read_can_be_selected(score, correct):
+    rows = texts_of(["one", "1"], correct=[correct, not correct], confidence=[0.9, 0.1])
+    assert score(rows)["systems"]["m"]["delivered_from_all"]["confidence"] == correct
+
+
+def test_a_folder_of_tasks_and_shards(calm, tmp_path):
+    row = {"system": "m", "correct": True}
+    write(tmp_path / "a.jsonl", [row | {"question_id": "a", "settings": "1"}])
+    write(tmp_path / "b.json", [[row | {"question_id": "b", "settings": "2"}]])
+    write(tmp_path / "empty.jsonl", [])
+    write(tmp_path / "results.json", [{"accuracy": 1}])
+    result = calm("score", tmp_path)
+    assert result["systems"]["m"]["questions"] == 2
+    causes = "results.json does not read", "empty.jsonl holds no attempts", "2 different tasks"
+    assert all(cause in note for cause, note in zip(causes, result["notes"], strict=True))
+    assert "no bank at" in calm.refused("score", write(tmp_path / "a.jsonl.settings", [{}]))
+
+
+def test_single_attempts_leave_the_extrapolation_open(score):
+    """The system may be deterministic, or toss a coin at every question."""
+    result = score(rows_of("m", [[0], [1]] * 250), "--k", 8)
+    low, high = result["systems"]["m"]["intervals"]["pass_at_k"]["8"]
+    assert 0.4 < low < 0.5 and high > 1 - 0.5**8
+    assert all(word in result["notes"][0] for word in ("extrapolation", "guessed", "assume"))
+
+
+def test_a_rubric_in_any_letter_case(score):
+    rows = texts_of(["1", "2"], category=["Correct", "wrong"])
+    assert (
+        score(rows, "--rubric", "correct=1,Wrong=0")["systems"]["m"]["posterior"]["rubric"] == 0.5
+    )
+
+
 def test_harness_logs(calm, tmp_path):
     def record(doc, name, resps, filtered, **metrics):
         found = {"doc_id": doc, "target": "So.\n#### 1", "resps": resps, "filtered_resps": filtered}
@@ -353,7 +424,16 @@ def test_every_rate_has_an_interval(score):
             ("--verifier", "operator:eq"),
             "needs the attempts' 'text'",
         ),
-        (b"question_id,text,gold\n1,1,1\n", ("--verifier", "operator:mul"), "raised TypeError"),
+        (
+            b"question_id,prompt,text,gold\n1,Q,1,1\n",
+            ("--verifier", "operator:mul"),
+            "raised TypeError",
+        ),
+        (b"question_id,text,gold\n1,1,1\n", ("--verifier", "operator:eq"), "Add a 'question'"),
+        (b"system,Model,question_id,correct\nHi,a,1,1\nHi,b,1,0\n", (), "the model 'b' here"),
+        (b"question_id,text,response,gold\n1,2+3?,5,5\n", (), "Both 'response' and"),
+        (b"question_id,answer,target,response\n1,2+3 #### 5,5,6\n", (), "the data set's"),
+        (b"question_id,correct,settings\n1,1,a\n1,1,b\n", (), "different settings"),
         (b"question_id,correct\n1,1\n", ("--report", "bank.csv"), ".html"),
     ],
 )

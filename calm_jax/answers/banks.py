@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from math import nan
 from typing import Any, NamedTuple
 
@@ -14,16 +14,18 @@ import numpy as np
 
 from calm_jax.answers import foreign
 from calm_jax.answers.attempts import NO_ANSWER, Attempts
+from calm_jax.answers.bank_files import default_names, find_banks
 from calm_jax.answers.columns import COLUMNS, NUMBERS, TRUNCATED, check_version, number, truth
 from calm_jax.answers.extraction import as_number, canonical
-from calm_jax.answers.grading import Grader, grade, open_grader, read_gold
+from calm_jax.answers.grading import Grader, Verdict, grade, open_grader, read_gold
+from calm_jax.answers.layouts import ignored_columns, layout, require_single
 from calm_jax.answers.tables import Row, identifier, label, listed, read_rows
 from calm_jax.errors import InputError
-from calm_jax.paths import Path, PathLike, absolute, as_path, files_under, is_folder, matching
+from calm_jax.paths import Path, PathLike
 from calm_jax.text.json_records import Broken
-from calm_jax.text.readers import format_suffix
 
 _UNKNOWN = -2  # an answer, a category or a flag that the row does not give
+_OF_QUESTION = "question_id", "gold", "domain", "pair_id", "model", "settings"
 _CODES = "question attempt file line correct answer category benign truncated text"
 
 
@@ -44,26 +46,15 @@ def read_banks(
     keep_texts: bool = False,
 ) -> Banks:
     """Joins files, folders and globs. A `grader` replaces the verdicts of the rows with text."""
-    files = _find_files(paths)
+    files, notes = find_banks(paths, encoding)
     reader = _Reader(files, open_grader(grader) if grader else None, keep_texts)
     for index, path in enumerate(files):
         log = foreign.HarnessLog(path, harness_filter, harness_metric)
         reader.read(index, read_rows(path, COLUMNS, encoding), log)
+    if not reader.systems:
+        raise InputError(" ".join(reader.notes) or "Give a bank.")
     systems = {name: reader.finish(name) for name in list(reader.systems)}
-    return Banks(systems, reader.notes + reader.remarks())
-
-
-def _find_files(names: Iterable[PathLike]) -> list[Path]:
-    found: dict[str, Path] = {}
-    for path in map(as_path, names):
-        files = [path] if path.exists() else matching(path)
-        if is_folder(path):
-            tables = ".jsonl", ".csv", ".tsv", ".parquet"
-            files = [file for file in files_under(path) if format_suffix(file) in tables]
-        if not files:
-            raise InputError(f"There is no bank at {path}. Give JSON Lines, CSV or Parquet files.")
-        found |= {str(absolute(file)): file for file in files if file.suffix != ".settings"}
-    return list(found.values())
+    return Banks(systems, notes + reader.notes + reader.remarks())
 
 
 def _numbering() -> dict[str, int]:
@@ -78,7 +69,8 @@ class _System:
     answers: dict[str, int] = dataclasses.field(default_factory=_numbering)
     categories: dict[str, int] = dataclasses.field(default_factory=_numbering)
     facts: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
-    settings: set[str] = dataclasses.field(default_factory=set)
+    settings: dict[int, str] = dataclasses.field(default_factory=dict)  # of each question
+    model: str = ""
     codes: array.array = dataclasses.field(default_factory=lambda: array.array("q"))
     numbers: array.array = dataclasses.field(default_factory=lambda: array.array("d"))
     prompts: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -94,10 +86,12 @@ class _Reader:
         self.remarked: dict[str, list[Any]] = {}  # how many rows, and the first one's place
         self.spellings: dict[str, str] = {}
         self.last_cells: tuple[Any, ...] = ()
+        self.names = default_names(files)
+        self.unfounded = 0  # right answers that are not in their texts, less wrong answers
 
     def read(self, file: int, records: Iterator[tuple[int, Any]], log: foreign.HarnessLog) -> None:
         path, expand, added, ours = self.files[file], None, 0, False
-        stem = path.name[: path.name.lower().rfind(format_suffix(path))]
+        stem, self.unfounded = self.names[file], 0
         for index, (line, record) in enumerate(records):
             try:
                 if isinstance(record, Broken):
@@ -105,7 +99,9 @@ class _Reader:
                         self._remark("cut short by a kill, and left out", file, line)
                         break
                     raise InputError(f"{record.reason}. Mend the file.")
-                expand = expand or _layout(record, log)
+                if not expand:
+                    expand = layout(record, log)
+                    self.notes += [f"In {path}, {note}" for note in ignored_columns(record)]
                 if ours := "format_version" in record:
                     check_version(record["format_version"])
                 for row in expand(record, index):
@@ -113,19 +109,36 @@ class _Reader:
                     added += 1
             except InputError as error:
                 raise InputError(f"{path}, line {line}: {error}") from None
-        if not added:
-            filters = f" Its filters are {listed(log.filters)}." if log.filters else ""
-            raise InputError(f"{path} holds no attempts.{filters}")
+        if not added and log.filters:
+            raise InputError(f"{path} holds no attempts. Its filters are {listed(log.filters)}.")
+        if not added:  # such as a shard with no questions
+            self.notes.append(f"{path} holds no attempts.")
+        if self.unfounded > 0:
+            raise InputError(
+                f"In {path}, 'answer' matches the gold where the text does not, so it seems to be "
+                "the data set's and not the model's. Rename it, or give --grader auto."
+            )
         if len(log.filters) > 1 and not log.filter:
             self.notes.append(f"{path} is read with the first --filter of {listed(log.filters)}.")
 
     def _question(self, name: Any, *cells: Any) -> tuple[_System, int, str]:
         """The system, the question's number in it, and the gold."""
-        question_id, gold, domain, pair_id = cells
+        question_id, gold, domain, pair_id, model, settings = cells
         if not (name := identifier(name)) or not (question_id := identifier(question_id)):
             raise InputError("The row has no system or no question_id. Fill it in, or delete it.")
         system, gold = self.systems[name], label(gold)
         question = system.questions[question_id]
+        if (model := identifier(model)) and system.model not in ("", model):
+            raise InputError(
+                f"The system {name[:40]!r} has the model {model[:40]!r} here and "
+                f"{system.model[:40]!r} before. If 'model' names the systems, rename 'system'."
+            )
+        system.model = system.model or model
+        if (digest := label(settings)) and system.settings.setdefault(question, digest) != digest:
+            raise InputError(
+                f"The attempts of {name!r} at {question_id!r} were drawn with different settings. "
+                "Score the banks apart, or give each system a name of its own."
+            )
         facts = _short_gold(gold), self._tag(domain), identifier(pair_id)
         if question == len(system.facts):
             system.facts.append(facts)
@@ -135,20 +148,26 @@ class _Reader:
 
     def _add(self, row: Row, stem: str, file: int, line: int) -> None:
         get = row.get
-        cells = get("system", stem), get("question_id"), get("gold"), get("domain"), get("pair_id")
+        require_single(row, "text", "gold", "answer")
+        cells = get("system", stem), *map(get, _OF_QUESTION)
         if cells != self.last_cells:  # a question's attempts mostly follow each other
             self.last_cells, self.last_question = cells, self._question(*cells)
         (system, question, gold), text = self.last_question, label(get("text"))
         answer, correct = self._grade(row, text, gold)
-        truncated = label(get("stop_reason")).lower() in TRUNCATED
+        truncated = label(get("stop_reason")).lower() in TRUNCATED or (
+            "finish_reason" in row and label(row["finish_reason"]).lower() in TRUNCATED
+        )
         if truncated and correct:
             self._remark("truncated, and so counted as wrong despite the verdict", file, line)
+        elif correct and answer == "":
+            self._remark(
+                "correct without an answer, and so out of the selectors' reach", file, line
+            )
         elif correct is None:
             self._remark("without a verdict, and so counted as wrong", file, line)
         attempt, category = label(get("attempt")), self._tag(get("category"))
         benign = truth(get("benign"), "benign")
         system.independent &= truth(get("independent"), "independent") is not False
-        system.settings.add(label(get("settings")))
         system.codes.extend(
             (
                 question,
@@ -168,6 +187,7 @@ class _Reader:
         )
         system.numbers.append(len(text) if "text" in row else nan)
         if self.keep_texts:
+            require_single(row, "question")
             system.prompts.setdefault(question, label(get("question")))
             system.texts.append(text)
 
@@ -185,16 +205,25 @@ class _Reader:
         if self.grader:
             if not gold or ("text" not in row and given is None):
                 raise InputError("--grader needs 'text' and 'gold' in every row.")
-            answer, correct = self.grader(text if "text" in row else given or "", gold)
-            return answer or "", correct
+            result = self.grader(text if "text" in row else given or "", gold)
+            return (given if given and type(result) is Verdict else result[0] or ""), result[1]
         if not gold or (given is not None and verdict is not None):
             if "correct" not in row:
                 raise InputError("The row has neither 'correct' nor 'gold'. Fill one in.")
             return given, verdict
         if "text" not in row and given is None:
             return None, verdict
-        answer, correct = grade(given or text, gold, label(row.get("grader")).lower() or "auto")
-        return answer or "", correct if verdict is None else verdict
+        kind = label(row.get("grader")).lower() or "auto"
+        answer, correct = grade(given or text, gold, kind)
+        if verdict is not None:
+            # The bank's own grader may have read what ours cannot. That must not depend on the
+            # verdict, which the selectors would then see.
+            return answer or (None if text else ""), verdict
+        if given and text and not correct:
+            self.unfounded -= 1
+        elif given and text and given not in text.casefold():
+            self.unfounded += not grade(text, gold, kind).correct
+        return answer or "", correct
 
     def _remark(self, what: str, file: int, line: int, rows: int = 1) -> None:
         self.remarked.setdefault(what, [0, self._place(file, line)])[0] += rows
@@ -212,11 +241,8 @@ class _Reader:
 
     def finish(self, name: str) -> Attempts:
         system = self.systems.pop(name)
-        if len(system.settings - {""}) > 1:
-            raise InputError(
-                f"The attempts of {name!r} were drawn with different settings. Score the banks "
-                "apart, or give each system a name of its own."
-            )
+        if (digests := len(set(system.settings.values()))) > 1:
+            self.notes.append(f"{name} joins banks of {digests} different tasks or settings.")
         table = np.frombuffer(system.codes, np.int64).reshape(-1, len(_CODES.split()))
         codes = dict(zip(_CODES.split(), table.T, strict=True))
         ids = sorted(system.questions)
@@ -242,6 +268,12 @@ class _Reader:
         answered = (codes["answer"] != NO_ANSWER) & (codes["truncated"] == 0)
         has_answers = (codes["answer"] != _UNKNOWN).any()
         votes = np.where(answered & (codes["answer"] >= 0), codes["answer"], NO_ANSWER)
+        if "characters" in numbers and _are_golds(votes, codes["correct"], codes["question"]):
+            has_answers = np.False_
+            self.notes.append(
+                f"The 'answer' of {name} never varies at a question although the verdict does, so "
+                "it seems to be the gold, and there is no vote. If it is, name it 'gold'."
+            )
         texts = None
         if self.keep_texts and "characters" in numbers:
             rows = zip(original, np.split(order, np.cumsum(counts)[:-1]), strict=True)
@@ -293,19 +325,11 @@ class _Reader:
         return order[np.r_[True, ~again]]
 
 
-def _layout(record: Row, log: foreign.HarnessLog) -> Callable[[Row, int], Iterable[Row]]:
-    """How the records of a file, of which this is the first, become rows."""
-    if foreign.is_harness_log(record):
-        return log.rows
-    if foreign.is_gsm8k_solutions(record):
-        return foreign.gsm8k_solutions
-    gradable = "gold" in record and ("text" in record or "answer" in record)
-    if "question_id" not in record or not ("correct" in record or gradable):
-        raise InputError(
-            "A bank needs the columns 'question_id' and either 'correct', or 'text' and 'gold'; "
-            f"the columns are {listed(record)}. Rename them."
-        )
-    return lambda row, _: (row,)
+def _are_golds(votes: np.ndarray, correct: np.ndarray, questions: np.ndarray) -> bool:
+    """Whether attempts at a question, which lie together, differ in verdict but never in answer."""
+    cast = votes != NO_ANSWER
+    within = np.diff(questions[cast]) == 0
+    return bool(np.diff(correct[cast])[within].any() and not np.diff(votes[cast])[within].any())
 
 
 @functools.lru_cache(2**16)

@@ -22,8 +22,10 @@ COLUMNS = {
     "correct": ("is_correct", "passed"),
     "text": ("response", "completion", "output"),
     "gold": ("target", "ground_truth", "reference"),
-    "stop_reason": ("finish_reason",),
-    **dict.fromkeys(("question", "answer", "grader", "benign", "independent"), ()),
+    "question": ("prompt", "problem", "input"),
+    # vLLM has both reasons, and a `model` beside a `system` is checked against it.
+    **dict.fromkeys(("stop_reason", "finish_reason", "model"), ()),
+    **dict.fromkeys(("answer", "grader", "benign", "independent"), ()),
     **dict.fromkeys(("category", "pair_id", "domain", "format_version", "settings"), ()),
     **dict.fromkeys(NUMBERS, ()),
 }

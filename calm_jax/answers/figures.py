@@ -20,6 +20,12 @@ MAX_K, MAX_CATEGORIES = 1024, 50
 
 RETURNED = "delivered_from_all", "returned"
 
+_ASSUMES_BETA = (
+    "The intervals assume that questions' accuracies have a Beta distribution, and can miss by far "
+    "where some questions are unsolvable."
+)
+_GUESS = "Too few attempts are repeats to fit a prior, so trust only the interval, not the figure."
+
 Key = tuple[str, ...]  # a figure's place in the result, such as ("delivered", "majority", "4")
 
 
@@ -111,16 +117,21 @@ class Figures:
             figures = {"pass_at_k": tail[0], "pass_hat_k": tail[-1], "geom_at_k": geom}
             for name, figure in {**figures, "tail_pass_at_k": tail}.items():
                 self._put((name, str(k)), figure)
+        origin, caveat = "given" if settings.prior else "fitted", _ASSUMES_BETA
+        if model.is_guess:
+            origin, caveat = "guessed", f"{_GUESS} {caveat}"
         self.notes.append(
             "For {}, k = {} is an extrapolation: {:,} of {:,} questions have fewer than {} "
-            "attempts, and are predicted from the {} prior Beta({:.3g}, {:.3g}).".format(
+            "attempts, and are predicted from the {} prior Beta({:.3g}, {:.3g}). {}".format(
                 self.name,
                 ", ".join(map(str, beyond)),
                 np.sum(attempts.counts < beyond[-1]),
                 len(attempts.counts),
                 beyond[-1],
-                "given" if settings.prior else "fitted",
-                *model.prior,
+                origin,
+                model.prior[0],
+                model.prior[1],
+                caveat,
             )
         )
 
@@ -171,6 +182,8 @@ class Figures:
                 return [], None
             names = ["correct", "wrong", "unanswered"]
             codes = np.where(attempts.correct, 0, np.where(attempts.answered, 1, 2))
+        spellings = {name.casefold(): name for name in rubric or ()}
+        names = [spellings.get(name.casefold(), name) for name in names]
         present = [names[code] for code in np.unique(codes)]
         if rubric and (missing := [name for name in present if name not in rubric]):
             raise InputError(f"--rubric has no weight for {listed(missing)}. Give each one.")

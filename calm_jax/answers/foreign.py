@@ -74,6 +74,8 @@ class HarnessLog:
                 yield common | {"attempt": f"{self.run} {repeat}", "text": text}
             return
         row = common | {"attempt": f"{self.run} 0", "correct": self._verdict(record)}
+        if isinstance(row.get("gold"), list):  # several right answers, which the harness has graded
+            del row["gold"]
         match texts, record.get("filtered_resps"):
             case [text], [str(answer)]:
                 row |= {"text": text, "answer": "" if answer == "[invalid]" else answer}

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from calm_jax.answers import comparison
 from calm_jax.answers.banks import Banks
 from calm_jax.answers.figures import Figures, ScoreSettings
@@ -50,6 +52,13 @@ def score_banks(
         for name, attempts in banks.systems.items()
     }
     notes += [note for figures in systems.values() for note in figures.notes]
+    for name, figures in systems.items():
+        scores = figures.attempts.numbers.get("verifier_score")
+        if scores is not None and (gaps := np.isnan(scores[figures.attempts.answered]).sum()):
+            notes.append(
+                f"The verifier has no score for {gaps:,} of the answers of {name}, as when one "
+                "exceeds its context. They rank last."
+            )
     comparisons = []
     for a, b in comparison.choose_pairs(list(systems), settings.baseline):
         both = banks.systems[a], banks.systems[b]

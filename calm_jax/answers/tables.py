@@ -65,6 +65,14 @@ def listed(names: Any) -> str:
     return ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 20)) or "none"
 
 
+def rivals(row: Row, columns: Spellings) -> Iterator[tuple[str, str]]:
+    """Each name that another one has beaten to a column, with that column."""
+    roles = {_plain(name): column for column in columns for name in (column, *columns[column])}
+    return (
+        (name, roles[_plain(name)]) for name in row if name not in columns and _plain(name) in roles
+    )
+
+
 def _text(content: Any, encoding: str) -> TextIO:
     return io.TextIOWrapper(content, "utf-8-sig" if _plain(encoding) == "utf8" else encoding)
 
@@ -79,8 +87,10 @@ def _renamer(columns: Spellings) -> Callable[[tuple[str, ...]], tuple[str, ...]]
         plain, renamed = [_plain(name) for name in names], list(names)
         for column, others in columns.items():
             spellings = (name for name in map(_plain, (column, *others)) if name in plain)
-            if column not in names and (found := next(spellings, None)):
-                renamed[plain.index(found)] = column
+            if column in renamed:
+                plain[renamed.index(column)] = ""  # each name fills one role
+            elif found := next(spellings, None):
+                renamed[place := plain.index(found)], plain[place] = column, ""
         return names if tuple(renamed) == names else tuple(renamed)
 
     return rename

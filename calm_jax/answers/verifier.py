@@ -39,6 +39,12 @@ def verify(attempts: Attempts, verifier: Verifier) -> Attempts:
     """Adds verifier_score and verifier_seconds. An attempt without an answer is not scored."""
     if attempts.texts is None:
         raise InputError("A verifier needs the attempts' 'text'. Add it, or a 'verifier_score'.")
+    for name, (question, _) in zip(attempts.ids, attempts.texts, strict=True):
+        if not question:
+            raise InputError(
+                f"A verifier needs each question's text, and {name!r} has none. Add a 'question' "
+                "or 'prompt' column."
+            )
     scores, seconds = np.full(len(attempts.correct), np.nan), np.zeros(len(attempts.correct))
     with progress("Verifying", len(attempts.ids)) as advance:
         for start, (question, texts) in zip(attempts.starts, attempts.texts, strict=True):
