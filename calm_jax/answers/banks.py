@@ -25,7 +25,6 @@ from calm_jax.paths import Path, PathLike
 from calm_jax.text.json_records import Broken
 
 _UNKNOWN = -2  # an answer, a category or a flag that the row does not give
-_OF_QUESTION = "question_id", "gold", "domain", "pair_id", "model", "settings"
 _CODES = "question attempt file line correct answer category benign truncated text"
 
 
@@ -148,10 +147,13 @@ class _Reader:
 
     def _add(self, row: Row, stem: str, file: int, line: int) -> None:
         get = row.get
-        require_single(row, "text", "gold", "answer")
-        cells = get("system", stem), *map(get, _OF_QUESTION)
-        if cells != self.last_cells:  # a question's attempts mostly follow each other
-            self.last_cells, self.last_question = cells, self._question(*cells)
+        if type(get("text", "")) is not str or type(get("answer", "")) is not str:
+            require_single(row, "text", "answer")
+        cells = get("system", stem), get("question_id"), get("gold"), get("domain"), get("pair_id")
+        origin = get("model"), get("settings")
+        if (cells, origin) != self.last_cells:  # a question's attempts mostly follow each other
+            require_single(row, "gold")
+            self.last_cells, self.last_question = (cells, origin), self._question(*cells, *origin)
         (system, question, gold), text = self.last_question, label(get("text"))
         answer, correct = self._grade(row, text, gold)
         truncated = label(get("stop_reason")).lower() in TRUNCATED or (
