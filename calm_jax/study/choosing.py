@@ -16,7 +16,10 @@ def _blind(rows: Sequence[Row], columns: Sequence[str], independent: bool) -> At
     codes: dict[str | None, int] = {None: NO_ANSWER}
     answers = np.array([codes.setdefault(row["answer"], len(codes)) for row in rows])
     return Attempts(
-        *[[""]] * 4,
+        ids=[""],
+        golds=[""],
+        domains=[""],
+        pair_ids=[""],
         counts=np.array([len(rows)]),
         correct=np.zeros(len(rows), bool),
         answered=answers != NO_ANSWER,

@@ -68,7 +68,9 @@ class Poll:
             self._compile(texts := [reply["text"] for reply in replies])
             scores = verifier(self.question.text, texts)
         else:
-            scores = [reply.get("log_probability", reply.get("agreement")) for reply in replies]
+            scores = [
+                r["log_probability" if "log_probability" in r else "agreement"] for r in replies
+            ]
         return np.nan_to_num(np.array(scores, float), nan=-math.inf).tolist()
 
     def close(self, independent: bool) -> list[Row]:

@@ -34,7 +34,7 @@ def write_report(results: Results, out: Path) -> dict[str, Any]:
     """The result is the content of results.json."""
     files = {"report": out / "report.html", "table": out / "results.csv"}
     cells = [with_intervals(outcome.summary()) for outcome in results.outcomes]
-    result = {
+    result: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **{name: str(path) for name, path in files.items()},
         "recommendation": results.recommendation(),

@@ -132,14 +132,11 @@ class Results:
             best.tree["questions"],
         )
         if contest:
+            points, low, high = (f"{100 * x:+z.1f}" for x in contest["difference"])
             sentence += (
-                "; that is {:+z.1f} points ({:+z.1f} to {:+z.1f}) against the runner-up, {second}, "
-                "{} at a tolerance of {:g} points"
-            ).format(
-                *(100 * x for x in contest["difference"]),
-                _VERDICTS[contest["verdict"]],
-                100 * self._settings.tolerance,
-                **contest,
+                f"; that is {points} points ({low} to {high}) against the runner-up, "
+                f"{contest['second']}, {_VERDICTS[contest['verdict']]} at a tolerance of "
+                f"{100 * self._settings.tolerance:g} points"
             )
         return {
             "cell": best.cell.name,
