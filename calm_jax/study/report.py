@@ -116,7 +116,8 @@ def _write_page(results: Results, sentence: str, path: Path) -> None:
             for effect in results.effects
             if any(effect["flips"].values())
         ],
-        costs=Table("Time and memory", list(_costs(done))),
+        costs=[Table("Time", list(_times(done))), Table("Memory", list(_memories(done)))],
+        opened=max(done, key=lambda o: (not o.cell.has_deadline, o.tuning), default=None),
         cells=[
             (outcome, _at_k(outcome), list(system_tables(outcome.figures)))
             for outcome in done
@@ -137,13 +138,13 @@ def _contests(results: Results) -> Table:
 
 
 def _effects(results: Results) -> Table:
-    rows = [
-        ["Cell", "Reference", "Delivered", "Verdict", "One attempt", "Verdict", "Gained", "Lost"]
-    ]
+    numbers = {outcome.cell.name: f"#{outcome.number}" for outcome in results.outcomes}
+    rows = [["Cell", "Less", "Delivered", "Verdict", "One attempt", "Verdict", "Gained", "Lost"]]
     for one in results.effects:
         judged = ((show_rate(x["difference"], "+"), x["verdict"]) for x in (one, one["accuracy"]))
         counts = (str(len(ids)) for ids in one["flips"].values())
-        rows.append([one["first"], one["second"], *(w for pair in judged for w in pair), *counts])
+        names = one["first"], numbers[one["second"]]
+        rows.append([*names, *(word for pair in judged for word in pair), *counts])
     return Table("Each cell less its reference, in points", rows)
 
 
@@ -165,19 +166,21 @@ def _flips(effect: dict[str, Any], returned: Any) -> Iterator[list[str]]:
             yield [kind, *(t[:_TEXT_SHOWN] + "…" * (len(t) > _TEXT_SHOWN) for t in texts)]
 
 
-def _costs(done: list[Outcome]) -> Iterator[list[str]]:
-    parts = "weights", "verifier", "cache", "temporaries"
-    times = ["Latency p50, s", "p90", "p99", "Setting up, s"]
-    yield ["Cell", *times, "At a time", *map(str.capitalize, parts)]
+def _times(done: list[Outcome]) -> Iterator[list[str]]:
+    yield ["Cell", "Latency p50, s", "p90", "p99", "Setting up, s", "Attempts at a time"]
     for outcome in done:
-        record = outcome.record
-        yield [
-            outcome.cell.name,
-            *(show_number(seconds, ".3g") for seconds in outcome.tree["latency"].values()),
-            f"{record['compile_seconds']:.1f}",
-            str(record["slots"]),
-            *(show_bytes(size) if (size := record["memory"].get(part)) else "" for part in parts),
-        ]
+        latencies = (show_number(seconds, ".3g") for seconds in outcome.tree["latency"].values())
+        setting_up, slots = outcome.record["compile_seconds"], outcome.record["slots"]
+        yield [outcome.cell.name, *latencies, f"{setting_up:.1f}", str(slots)]
+
+
+def _memories(done: list[Outcome]) -> Iterator[list[str]]:
+    sizes = [outcome.record["memory"] for outcome in done]
+    parts = ["weights", "verifier", "cache", "temporaries"]
+    parts = [part for part in parts if any(size.get(part) for size in sizes)]
+    yield ["Cell", *map(str.capitalize, parts)]
+    for outcome, size in zip(done, sizes, strict=True):
+        yield [outcome.cell.name, *(show_bytes(size[p]) if size.get(p) else "" for p in parts)]
 
 
 def _at_k(outcome: Outcome) -> str | None:
@@ -210,6 +213,6 @@ def _draw_frontier(done: list[Outcome], cost: str, axes: Any, has_legend: bool =
         keys += [(name, marker, "grey") for name, marker in markers.items() if name]
         handles = [axes.plot([], [], style, color=c)[0] for _, style, c in [*keys, ("", "--", "k")]]
         names = [*(name[:30] for name, *_ in keys), "frontier"]
-        columns = 3 * len(axes.figure.axes)
+        columns = 4 * len(axes.figure.axes)
         options = {"loc": "outside lower center", "fontsize": 8, "frameon": False}
         axes.figure.legend(handles, names, ncols=columns, **options)
