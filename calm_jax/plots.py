@@ -11,21 +11,22 @@ from calm_jax.storage import make_folder, write_atomically
 
 
 @contextlib.contextmanager
-def _drawing(image: io.BytesIO, panels: int, height: float) -> Iterator[Any]:
+def _drawing(image: io.BytesIO, panels: int, height: float, rows: int = 1) -> Iterator[Any]:
     """Labels are never read as formulas."""
     import matplotlib.figure  # slow to import
 
     with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
-        whole = matplotlib.figure.Figure(figsize=(4.5 * panels, height), layout="constrained")
-        yield whole.subplots(1, panels, squeeze=False)[0]
+        size = 4.5 * panels, height * rows
+        whole = matplotlib.figure.Figure(figsize=size, layout="constrained")
+        yield whole.subplots(rows, panels, squeeze=False).ravel()
         whole.savefig(image, format="png", dpi=130)
 
 
 @contextlib.contextmanager
-def figure(path: Path, panels: int = 1, height: float = 3.4) -> Iterator[Any]:
-    """Yields a row of axes, and then saves them as a PNG."""
-    with _drawing(image := io.BytesIO(), panels, height) as row:
-        yield row
+def figure(path: Path, panels: int = 1, height: float = 3.4, rows: int = 1) -> Iterator[Any]:
+    """Yields the axes, row after row, and then saves them as a PNG."""
+    with _drawing(image := io.BytesIO(), panels, height, rows) as axes:
+        yield axes
     make_folder(path.parent)
     write_atomically(path, image.getvalue())
 

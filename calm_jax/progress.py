@@ -53,7 +53,9 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         bar.update(task.id, advance=count, note=note)
         if bar.disable and time.monotonic() - last_line > _LINE_EVERY:
             last_line = time.monotonic()
-            left = f" of {total:,}, {math.ceil(task.time_remaining or 0)} s left" if total else ""
+            pace = (task.elapsed or 0) / max(task.completed - done, 1)
+            seconds = math.ceil(task.time_remaining or pace * (task.remaining or 0))
+            left = f" of {total:,}, {seconds} s left" if total else ""
             stderr.print(f"{title}: {task.completed:,}{left}  {note}".rstrip())
 
     with contextlib.nullcontext() if bar.disable else bar:

@@ -10,8 +10,10 @@ from helpers import random_calm, reference
 
 from calm_jax import InputError, Tokenizer, brier, brier_lm
 from calm_jax.decode.sampler import Sampler
+from calm_jax.eval.brier import match_rates
+from calm_jax.eval.continuations import continuations, matching_continuations
 from calm_jax.eval.curve import evaluate_curve
-from calm_jax.eval.language_model import continuations, evaluate_language_model
+from calm_jax.eval.language_model import evaluate_language_model
 from calm_jax.eval.reconstruction import evaluate_autoencoder
 from calm_jax.eval.windows import Protocol, mean_and_stderr
 
@@ -104,6 +106,19 @@ def test_continuations_follow_their_own_tokens():
     keys = jax.random.split(jax.random.fold_in(key, 1), 5)
     expected = jax.jit(jax.vmap(lambda state, key: model.draw(state, key, 1)[0]))(states, keys)
     np.testing.assert_array_equal(drawn[:, 2:], expected)
+
+
+@pytest.mark.parametrize(("block_size", "samples"), [(4, 2), (8, 40)])
+def test_decoding_only_what_agrees_changes_no_rate(block_size, samples):
+    model = random_calm(vocab_size=4, scale=1, block_size=block_size)
+    rng, keys = np.random.default_rng(0), jax.random.split(jax.random.key(0), 3)
+    tokens = rng.integers(4, size=(3, 45 * block_size))
+    draw = jax.jit(lambda keys: continuations(model, tokens, keys, samples, Sampler())[0])
+    whole, targets = draw(keys), draw(keys[::-1])[0]
+    lazy = jax.jit(lambda: matching_continuations(model, tokens, targets, keys, samples))()
+    rates = np.array(match_rates(whole, targets))
+    np.testing.assert_array_equal(match_rates(lazy, targets), rates)
+    assert (np.diff(rates.mean((1, 2))) < 0).all() and rates[..., -1].any()
 
 
 @pytest.mark.parametrize("packing", ["paper", "documents"])

@@ -26,6 +26,7 @@ from calm_jax.text.json_records import Broken
 
 _UNKNOWN = -2  # an answer, a category or a flag that the row does not give
 _CODES = "question attempt file line correct answer category benign truncated text"
+_PLACES = {column: place for place, column in enumerate(NUMBERS)}
 
 
 class Banks(NamedTuple):
@@ -156,7 +157,7 @@ class _Reader:
             self.last_cells, self.last_question = (cells, origin), self._question(*cells, *origin)
         (system, question, gold), text = self.last_question, label(get("text"))
         answer, correct = self._grade(row, text, gold)
-        truncated = label(get("stop_reason")).lower() in TRUNCATED or (
+        truncated = ("stop_reason" in row and label(row["stop_reason"]).lower() in TRUNCATED) or (
             "finish_reason" in row and label(row["finish_reason"]).lower() in TRUNCATED
         )
         if truncated and correct:
@@ -168,10 +169,11 @@ class _Reader:
         elif correct is None:
             self._remark("without a verdict, and so counted as wrong", file, line)
         attempt, category = label(get("attempt")), self._tag(get("category"))
-        benign = truth(get("benign"), "benign")
-        system.independent &= truth(get("independent"), "independent") is not False
-        system.codes.extend(
-            (
+        benign = truth(row["benign"], "benign") if "benign" in row else None
+        if "independent" in row and truth(row["independent"], "independent") is False:
+            system.independent = False
+        system.codes.fromlist(
+            [
                 question,
                 system.attempts[attempt] if attempt else ~len(system.codes),
                 file,
@@ -182,12 +184,13 @@ class _Reader:
                 _UNKNOWN if benign is None else benign,
                 truncated,
                 hash(text),
-            )
+            ]
         )
-        system.numbers.extend(
-            [cell if type(cell := get(c, nan)) is float else number(cell, c) for c in NUMBERS]
-        )
-        system.numbers.append(len(text) if "text" in row else nan)
+        numbers = [nan] * len(NUMBERS) + [len(text) if "text" in row else nan]
+        for column in row.keys() & _PLACES:
+            cell = row[column]
+            numbers[_PLACES[column]] = cell if type(cell) is float else number(cell, column)
+        system.numbers.fromlist(numbers)
         if self.keep_texts:
             require_single(row, "question")
             system.prompts.setdefault(question, label(get("question")))

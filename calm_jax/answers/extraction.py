@@ -72,6 +72,8 @@ def find_number(text: str) -> str | None:
     """The number that `text` declares, or else its last one, in lowest terms."""
     text, declared = _reply(text)
     for said in declared:
+        if _WHOLE.fullmatch(said):
+            return said
         if _OPENS_WITH_NUMBER.match(said := _undressed(said)):
             sentence = _CONDITION.split(said.partition(". ")[0], maxsplit=1)[0]
             return _value(_NUMBER.search(sentence.rpartition("=")[2]))
@@ -129,7 +131,7 @@ def _undressed(text: str) -> str:
 def _reply(text: str) -> tuple[str, list[str]]:
     """The part that replies to the question asked, and what it declares, the last word first."""
     text = "\n" + text.lower().rpartition("</think>")[2].strip()
-    another = _NEW_QUESTION.search(text, 1)
+    another = ":" in text and _NEW_QUESTION.search(text, 1)
     if another and _GREETING.fullmatch(text, 0, another.start()):
         text = text[another.start() :]
         another = _NEW_QUESTION.search(text, 1)
@@ -145,11 +147,14 @@ def _reply(text: str) -> tuple[str, list[str]]:
 
 
 def _declarations(text: str) -> list[re.Match[str]]:
-    patterns = _SAID, _UNDER_TITLE, _LETTER_A, _BOXED
-    found = [match for pattern in patterns for match in pattern.finditer(text)]
+    found = [*_SAID.finditer(text), *_UNDER_TITLE.finditer(text)] if "answer" in text else []
+    if "\na:" in text or "\\boxed" in text:
+        found += *_LETTER_A.finditer(text), *_BOXED.finditer(text)
     if "####" not in text:
         return found
     marks = list(_HASHES.finditer(text))
+    if marks and not found and _is_value(marks[0][1]):
+        return marks[:1]
     last = max((m.start() for m in found + [m for m in marks if _is_value(m[1])]), default=0)
     for mark in marks:
         if not _is_heading(mark, last):  # GSM8K's mark ends a solution

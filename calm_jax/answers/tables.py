@@ -136,7 +136,7 @@ def _csv(file: TextIO, rename: Callable, columns: Spellings) -> Iterator[tuple[i
     number, marks = start + 1, _DecimalMarks(columns)
     try:
         for cells in rows:
-            if any(map(str.strip, cells[len(header) :])):
+            if len(cells) > len(header) and any(map(str.strip, cells[len(header) :])):
                 sizes = f"the row has {len(cells)} cells and the header {len(header)}"
                 yield number, Broken(f"{sizes}; text with {delimiter!r} in it needs quotes")
             elif any(map(str.strip, cells)) and not _repeats(cells, header, rename):

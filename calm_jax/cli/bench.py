@@ -5,11 +5,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from calm_jax.cli import bench_weights, options
-from calm_jax.cli.output import columns, report
+from calm_jax.cli import bench_models, bench_weights, options
+from calm_jax.cli.output import columns, report, timings
 from calm_jax.errors import InputError
 
 app = typer.Typer(help="Time a part of calm-jax on this machine.", no_args_is_help=True)
+app.command("train")(bench_models.train)
+app.command("generate")(bench_models.generate)
+app.command("eval")(bench_models.evaluate)
+app.command("weights")(bench_weights.command)
 
 
 @app.command("energy-loss")
@@ -99,4 +103,25 @@ def attention(
     report(result, f"{title}\n{columns(lines)}", as_json)
 
 
-app.command("weights")(bench_weights.command)
+@app.command("kernels")
+def kernels(
+    rows: Annotated[
+        int | None, Option(min=1, metavar="N", help="Tokens: 512 on a CPU, and 8192 elsewhere.")
+    ] = None,
+    width: Annotated[
+        int | None, Option(min=128, metavar="D", help="Of a layer: 2048 on a CPU, else 8192.")
+    ] = None,
+    vocab_size: Annotated[int, Option(min=1, metavar="V")] = 128_257,
+    repeats: options.Repeats = 5,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """The vocabulary's reductions, packed products and causal attention, against plain forms."""
+    from calm_jax.bench.kernels import bench_kernels
+    from calm_jax.bench.workload import conditions
+    from calm_jax.core.types import compute_dtype
+
+    precision = compute_dtype(dtype and dtype.value)
+    found = bench_kernels(rows, width, vocab_size, precision, repeats)
+    result = {**conditions(precision, repeats), "rows": found}
+    report(result, timings("Kernels", result, {"work": "Work", "form": "Form"}), as_json)

@@ -1,5 +1,6 @@
 """`calm bench weights`"""
 
+import functools
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -33,9 +34,10 @@ def command(
     from calm_jax.io.load import load
 
     precision = compute_dtype(dtype and dtype.value)
-    loaded = {name: load(name, dtype=precision).model for name in models}
+    open_model = functools.partial(load, dtype=precision, for_decoding=True)
+    loaded = {name: open_model(name).model for name in models}
     if offload:
-        loaded[f"{models[0]}, offloaded"] = load(models[0], dtype=precision, offload=True).model
+        loaded[f"{models[0]}, offloaded"] = open_model(models[0], offload=True).model
     result = bench_weights(loaded, batch_sizes=sizes, steps=steps, repeats=repeats)
     header = ["Batch", "Model", "Resident MB", "Temporary MB", "Tokens/s", "Range", "Speed-up"]
     title = f"Decoding on {result['device']}, {precision.name}: {steps} steps; median of {repeats}"

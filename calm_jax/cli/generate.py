@@ -68,7 +68,11 @@ def command(
     )
     with jax.set_mesh(make_mesh(mesh)):
         loaded = load(
-            model, dtype=dtype and dtype.value, sampling_steps=sampling_steps, offload=offload
+            model,
+            dtype=dtype and dtype.value,
+            sampling_steps=sampling_steps,
+            offload=offload,
+            for_decoding=True,
         )
         result = generate(
             loaded.model,

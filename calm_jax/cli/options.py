@@ -92,6 +92,7 @@ Verifier = Annotated[
         help="Score each attempt by a token model's yes or no, or by f(question, text).",
     ),
 ]
+Repeats = Annotated[int, Option(min=1, metavar="R", help="Timed rounds, after a warm one.")]
 RunSeed = Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")]
 Distributed = Annotated[
     bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")

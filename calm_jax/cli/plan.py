@@ -1,6 +1,5 @@
 """`calm plan`"""
 
-import dataclasses
 import importlib.util
 from typing import Annotated, Any
 
@@ -87,7 +86,7 @@ def command(
     from calm_jax.core.chips import Topology
     from calm_jax.eval.cache_plan import plan_cache, stored_backbone
     from calm_jax.train.config import load_config
-    from calm_jax.train.plan import Planner
+    from calm_jax.train.plan import Planner, assumed_autoencoder
 
     format, budget = CacheFormat.parse(kv), None if kv_budget is None else parse_bytes(kv_budget)
     result, lines = {}, []
@@ -101,7 +100,7 @@ def command(
         backbone, block_size = stored_backbone(config)
     else:
         resolved = load_config(config, overrides or ())
-        frozen = _frozen(resolved.model, config, autoencoder)
+        frozen = assumed_autoencoder(resolved.model, config, autoencoder)
         result = Planner(resolved, frozen, Topology.parse(topology)).report(mesh, mfu, compile_step)
         lines.append(_describe(result, topology))
         backbone, block_size = getattr(resolved.model, "backbone", None), resolved.model.block_size
@@ -131,18 +130,3 @@ def _is_model(name: str) -> bool:
         raise InputError(f"To size a model's cache, give its folder: {path.parent}.")
     on_hub = hub.is_name(path) and path.suffix.lower() not in (".yaml", ".yml")
     return name not in presets() and (is_folder(path) or on_hub)
-
-
-def _frozen(model: Any, config: str, autoencoder: str | None) -> Any:
-    """The config of the autoencoder that `model` trains on, if it needs one."""
-    from calm_jax.train.config import load_config
-    from calm_jax.train.tasks import TASKS
-
-    if not TASKS[model.kind].needs_autoencoder:
-        return None
-    preset = "tiny-autoencoder" if config.startswith("tiny-") else "autoencoder"
-    frozen = load_config(autoencoder or preset).model
-    if frozen.kind != "autoencoder":
-        raise InputError(f"--autoencoder {autoencoder} is the config of a {frozen.kind} model.")
-    shared = ("vocab_size",) if autoencoder else ("vocab_size", "block_size", "latent_size")
-    return dataclasses.replace(frozen, **{key: getattr(model, key) for key in shared})

@@ -125,7 +125,13 @@ def command(
     with jax.set_mesh(make_mesh(mesh)):
         precision = dtype and dtype.value
         verify = open_verifier(verifier, precision) if verifier else None
-        loaded = load(model, dtype=precision, sampling_steps=sampling_steps, offload=offload)
+        loaded = load(
+            model,
+            dtype=precision,
+            sampling_steps=sampling_steps,
+            offload=offload,
+            for_decoding=True,
+        )
         count, rows, cost = draw_bank(
             loaded.model,
             loaded.tokenizer,

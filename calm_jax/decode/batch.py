@@ -13,11 +13,14 @@ from calm_jax.cache.allocator import PageAllocator, pages_for
 from calm_jax.cache.paged import NO_PAGE
 from calm_jax.cache.size import CacheShape, Room, show_bytes
 from calm_jax.core.sharding import shards
+from calm_jax.core.trees import resident_bytes
 from calm_jax.decode import loop
 from calm_jax.errors import InputError
 from calm_jax.models.base import LanguageModel
 
 PROMPT = "prompt"  # the owner of the pages that waiting attempts will share
+
+_SMALL_MODEL = 2**24  # bytes
 
 _empty_state = jax.jit(loop.empty_state, static_argnames=("shape", "room"))
 _prefill = jax.jit(loop.prefill, donate_argnames="state")
@@ -48,6 +51,13 @@ def _bucket(length: int) -> int:
     return -(-length // unit) * unit
 
 
+def _options(model: LanguageModel) -> dict[str, Any]:
+    """XLA:CPU makes one function, on one thread, of a loop that it mistakes for a small one."""
+    if jax.default_backend() != "cpu" or resident_bytes(model) < _SMALL_MODEL:
+        return {}
+    return {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+
+
 def _device_memory() -> int:
     """For one pool, which is split over the heads and copied along the batch axes."""
     if stats := jax.local_devices()[0].memory_stats():
@@ -76,7 +86,7 @@ class Batch:
         self._pages = PageAllocator(room.pages)
         self._running: dict[int, Attempt] = {}  # by slot, oldest first
         self._prompt: tuple[int, ...] | None = None  # the one that `_start` belongs to
-        self.seconds = 0.0
+        self.seconds = self.prompt_seconds = 0.0
         self._state = _empty_state(model, shape=shape, room=room)
         self._compile(set(map(_bucket, prompt_lengths)))
 
@@ -94,7 +104,7 @@ class Batch:
         nobody = np.zeros(self.room.slots, bool), np.full((self.room.slots, 2), NO_PAGE, np.int32)
         self._begin = _begin.lower(self._state, self._start, *nobody).compile()
         arguments = self._model, self._state, self._slots(), 0, False
-        self._decode = _decode.lower(*arguments, rules=self._rules).compile()
+        self._decode = _decode.lower(*arguments, rules=self._rules).compile(_options(self._model))
 
     @property
     def cache_bytes(self) -> int:
@@ -118,6 +128,7 @@ class Batch:
         )
         self._prompt, seconds = tokens, time.perf_counter() - start
         self.seconds += seconds
+        self.prompt_seconds += seconds
         return seconds
 
     def _drop_prompt(self) -> None:

@@ -97,6 +97,17 @@ def sample_batch(
     return Sample(outcomes[index], jnp.int32(candidates), fell_back)
 
 
+def reveal_some(reveal: Reveal, wanted: Bool[Array, "n"], position: Array | int) -> Int[Array, "n"]:
+    """The tokens of the `wanted` rows, a tile at a time. The others' mean nothing."""
+    tile, wanted_first = min(_TILE, len(wanted)), jnp.argsort(~wanted)
+
+    def decode(number: Array, tokens: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(wanted_first, number * tile, tile)
+        return tokens.at[rows].set(reveal(rows, position))
+
+    return lax.fori_loop(0, -(-wanted.sum() // tile), decode, jnp.zeros(len(wanted), jnp.int32))
+
+
 def sample_batch_lazily(
     draw: Callable[[PRNGKeyArray, int], Reveal],
     key: PRNGKeyArray,
@@ -106,22 +117,17 @@ def sample_batch_lazily(
 ) -> Sample:
     """`sample_batch` on blocks, decoding a candidate only while another agrees with it."""
     draw_key, pick_key = jax.random.split(key)
-    reveal, tile = draw(draw_key, candidates), min(_TILE, candidates)
+    reveal = draw(draw_key, candidates)
 
-    def decode_position(position: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def narrow(position: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         tokens, counts = state
-        matched = counts > 1
-        matched_first = jnp.argsort(~matched)
+        tokens = tokens.at[:, position].set(reveal_some(reveal, counts > 1, position))
+        return tokens, jnp.maximum(_counts(tokens, counts > 1), 1)
 
-        def decode_tile(number: Array, tokens: Array) -> Array:
-            rows = lax.dynamic_slice_in_dim(matched_first, number * tile, tile)
-            return tokens.at[rows, position].set(reveal(rows, position))
-
-        tokens = lax.fori_loop(0, -(-matched.sum() // tile), decode_tile, tokens)
-        return tokens, jnp.maximum(_counts(tokens, matched), 1)
-
-    start = jnp.zeros((candidates, block_size), jnp.int32), jnp.full(candidates, candidates)
-    _, counts = lax.fori_loop(0, block_size, decode_position, start)
+    everyone = jnp.arange(candidates)
+    tokens = jnp.zeros((candidates, block_size), jnp.int32).at[:, 0].set(reveal(everyone, 0))
+    start = tokens, _counts(tokens[:, 0], everyone >= 0)
+    _, counts = lax.fori_loop(1, block_size, narrow, start)
     index, fell_back = _pick(counts, pick_key, temperature)
     block = jax.vmap(reveal, (None, 0))(index[None], jnp.arange(block_size))[:, 0]
     return Sample(block, jnp.int32(candidates), fell_back)

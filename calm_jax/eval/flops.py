@@ -43,11 +43,23 @@ def autoencoder_flops(config: AutoencoderConfig) -> float:
     return (_encoder(config) + _decoder(config)) / config.block_size
 
 
+def calm_reading_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
+    """For a block, and not a token, with this many tokens in the cache."""
+    return _calm_trunk(config, window) + _encoder(autoencoder) * (config.input != "discrete")
+
+
+def calm_drawing_flops(config: CalmConfig, autoencoder: AutoencoderConfig, draws: int) -> float:
+    """The least for one block: several draws that match nothing are decoded at one position."""
+    head = config.head.sampling_flops(config.backbone.width, config.latent_size)
+    mlps = autoencoder.decoder_layers // 2 * 3 * autoencoder.feed_forward
+    spared = 2 * (config.block_size - 1) * autoencoder.width * (mlps + autoencoder.vocab_size)
+    return draws * (head + _decoder(autoencoder) - spared * (draws > 1))
+
+
 def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
     """With a full window in the cache, as the paper counts."""
-    head = config.head.sampling_flops(config.backbone.width, config.latent_size)
-    coders = _decoder(autoencoder) + _encoder(autoencoder) * (config.input != "discrete")
-    return (_calm_trunk(config, window) + head + coders) / config.block_size
+    reading = calm_reading_flops(config, autoencoder, window)
+    return (reading + calm_drawing_flops(config, autoencoder, 1)) / config.block_size
 
 
 def calm_training_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:

@@ -6,64 +6,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array
 
-from calm_jax.cache import EXACT, CacheFormat
+from calm_jax.cache import CacheFormat
 from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS, brier_lm, match_rates
+from calm_jax.eval.continuations import continuations, matching_continuations
 from calm_jax.eval.windows import Protocol, cut, mean_and_stderr, pair_windows, score_windows
-from calm_jax.models.base import LanguageModel, branches, require_window
+from calm_jax.models.base import DrawsLazily, LanguageModel, require_window
 from calm_jax.text.packing import pack
 from calm_jax.text.pairs import IGNORED, unmarked
 from calm_jax.text.tokenizer import Tokenizer
 
-_DRAWS_AT_ONCE = 256  # for each window, which bounds the memory of logits and candidates
-
-
-def continuations(
-    model: LanguageModel,
-    tokens: Int[Array, "batch n*k"],
-    keys: PRNGKeyArray,
-    samples: int,
-    sampler: Sampler,
-    kv: CacheFormat = EXACT,
-) -> tuple[Int[Array, "samples batch n 4"], Array]:
-    """Independent draws of the four tokens after each block of `tokens`, given a key per row.
-
-    For K < 4 a draw spans several blocks, and each feeds on the ones drawn before it. The second
-    result is the share of each draw's blocks for which the sampler fell back.
-    """
-    batch, length = tokens.shape
-    count = length // model.block_size
-    hidden, trunks = model.extend(branches(model, kv), tokens)
-    groups = -(-count * sampler.draws_at_once(model) // _DRAWS_AT_ONCE)
-    group = -(-count // groups)
-    positions = np.arange(-(-count // group) * group).reshape(-1, group) % count
-
-    def draw_row(states: Array, key: Array, stream: Array) -> Any:
-        own_keys = jax.random.split(jax.random.fold_in(key, stream), count)
-        draw = jax.vmap(functools.partial(sampler, model))
-        drawn = lax.map(lambda at: draw(states[at], own_keys[at]), positions)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], drawn)
-
-    def one_sample(number: Array) -> tuple[Array, Array]:
-        states, caches = hidden, trunks
-        drawn: list[Any] = []
-        for depth in range(-(-ORDERS // model.block_size)):
-            if drawn:
-                states, caches = model.extend(caches, drawn[-1].value.reshape(batch, length))
-            drawn.append(jax.vmap(draw_row, (0, 0, None))(states, keys, number * ORDERS + depth))
-        blocks = jnp.concatenate([sample.value for sample in drawn], -1)
-        return blocks[..., :ORDERS], jnp.stack([sample.fell_back for sample in drawn]).mean(0)
-
-    return lax.map(one_sample, jnp.arange(samples))
-
 
 @functools.partial(jax.jit, static_argnames=("samples", "sampler", "pad", "kv"))
-def _score(
+def window_sums(
     model: LanguageModel,
     key: Array,
     windows: Array,
@@ -79,7 +38,11 @@ def _score(
     prefixes, size = windows[:, :-ORDERS], model.block_size
     targets = windows[:, np.arange(size, prefixes.shape[1] + 1, size)[:, None] + np.arange(ORDERS)]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-    drawn, fell_back = continuations(model, unmarked(prefixes), keys, samples, sampler, kv)
+    if sampler.temperature == 1 and isinstance(model, DrawsLazily) and size >= ORDERS:
+        drawn = matching_continuations(model, unmarked(prefixes), targets, keys, samples, kv)
+        fell_back = jnp.zeros(drawn.shape[:-1])
+    else:
+        drawn, fell_back = continuations(model, unmarked(prefixes), keys, samples, sampler, kv)
     fallbacks = jnp.broadcast_to(fell_back.mean(0)[..., None], targets.shape)
     rates = jnp.stack([*match_rates(drawn, targets), fallbacks], 1)
     counted = jnp.cumprod((targets >= 0) & (targets != pad), -1)
@@ -123,7 +86,7 @@ def evaluate_language_model(
     for offset in range(size if protocol.every_offset else 1):
         key = jax.random.fold_in(jax.random.key(protocol.seed), offset)
         windows = _windows(model, tokenizer, tokens, protocol, offset)
-        score = functools.partial(_score, model, key, kv=protocol.kv, **options)
+        score = functools.partial(window_sums, model, key, kv=protocol.kv, **options)
         scored.append(score_windows(score, windows, protocol.batch_size))
         if not scored[-1][1].any():
             raise InputError(

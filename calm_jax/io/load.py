@@ -16,6 +16,7 @@ from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.io import compressed, dfloat11, huggingface, llama, original, run
 from calm_jax.io.stored import Stored
+from calm_jax.layers.linear import laid_out_for_decoding
 from calm_jax.paths import Path, PathLike, as_path, is_file
 from calm_jax.storage import read_json
 from calm_jax.text import hub
@@ -48,6 +49,7 @@ def load(
     dtype: DTypeLike | None = None,
     sampling_steps: int | None = None,
     offload: bool = False,
+    for_decoding: bool = False,
 ) -> Loaded:
     """Loads a model without PyTorch, and without running any code in its checkpoint.
 
@@ -59,6 +61,8 @@ def load(
         dtype: For weights and computation. By default float32 on a CPU, and bfloat16 elsewhere.
         sampling_steps: For a flow or diffusion head, in place of the number that it has stored.
         offload: Whether the backbone's layers stay in host memory, and are fetched for each use.
+        for_decoding: Whether to lay the matrices out for generation, as the commands do. On a CPU
+            that doubles its speed, and transposes the model's arrays and so their gradients.
     """
     folder, dtype = locate(path), compute_dtype(dtype)
     stored, tokenizer = read_stored(folder), Tokenizer.open(model_folder(folder))
@@ -74,6 +78,7 @@ def load(
         head = dataclasses.replace(config.head, sampling_steps=sampling_steps)
         config = dataclasses.replace(config, head=head)
     model = stored._replace(config=config).model(dtype)
+    model = laid_out_for_decoding(model) if for_decoding else model
     placed = _place_offloaded(model, dtype) if offload else place(model, dtype)
     return Loaded(placed, tokenizer, stored.window)
 

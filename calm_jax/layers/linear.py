@@ -1,5 +1,8 @@
 """Layers that are little more than their weights."""
 
+import copy
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from calm_jax.core.sharding import Axes
 from calm_jax.weights import Dense, Weight
+from calm_jax.weights.dense import ByOutput
 
 INIT_STD = 0.02
 
@@ -39,6 +43,20 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         y = self.weight.matmul(x)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+def laid_out_for_decoding(model: Any) -> Any:
+    """The same model, with each linear map stored as this platform reads it fastest."""
+
+    def lay_out(node: Any) -> Any:
+        if isinstance(node, Linear) and type(node.weight) is Dense:
+            node = copy.copy(node)
+            node.weight = ByOutput(node.weight)
+        return node
+
+    if jax.default_backend() != "cpu":
+        return model
+    return jax.tree.map(lay_out, model, is_leaf=lambda node: isinstance(node, Linear))
 
 
 class Embedding(nnx.Module):

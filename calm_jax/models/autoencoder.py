@@ -1,7 +1,8 @@
 """The robust autoencoder: K tokens to one vector and back. Blocks never see each other."""
 
 import dataclasses
-from typing import Annotated, ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -95,8 +96,13 @@ class Decoder(nnx.Module):
         self.norm = RmsNorm(config.width, config.norm_eps)
 
     def __call__(self, z: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k width"]:
+        return self.finish(self.spread(z))
+
+    def spread(self, z: Float[Array, "*blocks l"]) -> Float[Array, "*blocks k width"]:
         x = self.block_layers(self.from_latent(z))
-        x = self.expand(x).reshape(*x.shape[:-1], -1, x.shape[-1])
+        return self.expand(x).reshape(*x.shape[:-1], -1, x.shape[-1])
+
+    def finish(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         return self.norm(self.token_layers(x))
 
 
@@ -132,6 +138,11 @@ class Autoencoder(nnx.Module):
         """The first half of `decode`, which is cheap beside the product with the vocabulary."""
         return self.decoder(latents.astype(self.embedding.dtype))
 
+    def states_on_demand(self, latents: Float[Array, "n l"]) -> Callable[[Array, Any], Array]:
+        """Gives `states(latents)[rows, position]`, and runs the token layers on no others."""
+        spread = self.decoder.spread(latents.astype(self.embedding.dtype))
+        return lambda rows, position: self.decoder.finish(spread[rows, position])
+
     def likeliest(self, states: Float[Array, "*positions width"]) -> Int[Array, "*positions"]:
         """The second half of `decode`."""
         return vocabulary.argmax(states, self.embedding.weight.as_table())
@@ -157,9 +168,12 @@ class Autoencoder(nnx.Module):
         )
 
     def loss(
-        self, tokens: Int[Array, "*batch n*k"], corruption: Corruption
+        self, tokens: Int[Array, "*batch n*k"], corruption: Corruption, *, keep_logits: bool = False
     ) -> tuple[Float[Array, "*batch n"], dict[str, Float[Array, "*batch n"]]]:
-        """Each block's Σₖ cross-entropy + β Σⱼ max(λ, KLⱼ), and its parts by name."""
+        """Each block's Σₖ cross-entropy + β Σⱼ max(λ, KLⱼ), and its parts by name.
+
+        With `keep_logits` the full logits exist, which saves computing them again for a gradient.
+        """
         config = self.config
         mean, log_std = self.encode(jnp.where(corruption.keep_tokens, tokens, 0))
         std = jnp.exp(log_std)
@@ -168,6 +182,7 @@ class Autoencoder(nnx.Module):
             self.states(jnp.where(corruption.keep_latents, latents, 0)),
             self.embedding.weight.as_table(),
             into_blocks(tokens, config.block_size),
+            chunk=config.vocab_size if keep_logits else vocabulary.CHUNK,
         )
         kl = (mean**2 + std**2 - 1) / 2 - log_std
         loss = cross_entropy.sum(-1) + config.kl_weight * jnp.maximum(kl, config.kl_floor).sum(-1)

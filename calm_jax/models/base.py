@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import jax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from calm_jax.cache import AnyCache, Branches, CacheFormat, ExactCache
 from calm_jax.cache.size import CacheShape
@@ -50,7 +50,7 @@ class HasLogits(Protocol):
 
 
 # The tokens that some of the draws have at one position of the block.
-Reveal = Callable[[Int[Array, "m"], Int[Array, ""]], Int[Array, "m"]]
+Reveal = Callable[[Int[Array, "m"], Int[Array, ""] | int], Int[Array, "m"]]
 
 
 @runtime_checkable
@@ -59,6 +59,11 @@ class DrawsLazily(Protocol):
 
     def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
         """`reveal(rows, position)` equals `draw(hidden, key, n)[rows, position]`."""
+
+    def draw_each_lazily(
+        self, hidden: Float[Array, "positions width"], keys: Key[Array, "n positions"]
+    ) -> Reveal:
+        """One draw for each key from its position's state. The rows are `keys`, flattened."""
 
 
 def cache_shape(model: LanguageModel, kv: CacheFormat) -> CacheShape:

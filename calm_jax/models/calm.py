@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Literal, Self
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from calm_jax.cache import AnyCache, ExactCache
 from calm_jax.config import Config, Count
@@ -134,7 +135,7 @@ class Calm(nnx.Module):
         )
 
     def _encode(self, tokens: Array) -> Posterior:
-        return jax.lax.stop_gradient(self.autoencoder.encode(tokens))
+        return lax.stop_gradient(self.autoencoder.encode(tokens))
 
     def _embed(self, tokens: Array, posterior: Posterior | None) -> Array:
         parts = []
@@ -182,8 +183,17 @@ class Calm(nnx.Module):
         return self.autoencoder.decode(self.head.sample(hidden, key, n))
 
     def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
-        states = self.autoencoder.states(self.head.sample(hidden, key, n))
-        return lambda rows, position: self.autoencoder.likeliest(states[rows, position])
+        return self._reveal(self.head.sample(hidden, key, n))
+
+    def draw_each_lazily(
+        self, hidden: Float[Array, "positions width"], keys: Key[Array, "n positions"]
+    ) -> Reveal:
+        draw = jax.vmap(lambda state, key: self.head.sample(state, key, 1)[0])
+        return self._reveal(lax.collapse(jax.vmap(draw, (None, 0))(hidden, keys), 0, 2))
+
+    def _reveal(self, latents: Float[Array, "n l"]) -> Reveal:
+        state = self.autoencoder.states_on_demand(latents)
+        return lambda rows, position: self.autoencoder.likeliest(state(rows, position))
 
     def unstacked(self) -> Self:
         """The same model with separate arrays for each layer, which decodes faster."""

@@ -75,7 +75,7 @@ def run_cell(cell: Cell, settings: Settings, model: Path, folder: Path) -> dict[
     )
     with jax.set_mesh(make_mesh(settings.mesh)):
         verifier = open_verifier(str(settings.verifier), settings.dtype) if cell.verifies else None
-        loaded = load(model, dtype=settings.dtype, offload=cell.weights.offload)
+        loaded = load(model, dtype=settings.dtype, offload=cell.weights.offload, for_decoding=True)
         forks = procedure.strategy == "search"
         engine = ModelEngine(loaded.model, loaded.tokenizer, task, decoding, verifier, forks)
         result = CellRun(cell, settings, task, engine, folder, verifier).run()

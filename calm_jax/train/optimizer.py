@@ -39,10 +39,14 @@ class OptimizerConfig(Config):
         """Gives the direction of an update. The step scales it by `learning_rate`."""
         # These names are part of the checkpoint format.
         return optax.named_chain(
-            ("clip", optax.clip_by_global_norm(self.clip_norm)),
+            ("clip", optax.stateless(self._clip)),
             ("adam", optax.scale_by_adam(self.b1, self.b2)),
             ("decay", optax.add_decayed_weights(self.weight_decay, _is_matrix)),
         )
+
+    def _clip(self, grads: Any, _: Any) -> Any:
+        """One factor, which fuses into Adam. Optax's division gets a pass over memory of its own."""
+        return optax.tree.scale(jnp.minimum(self.clip_norm / optax.tree.norm(grads), 1), grads)
 
 
 def _is_matrix(params: Any) -> Any:

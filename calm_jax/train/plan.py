@@ -20,7 +20,7 @@ from calm_jax.errors import InputError
 from calm_jax.io.stored import abstract_model
 from calm_jax.models import AutoencoderConfig
 from calm_jax.train import program
-from calm_jax.train.config import TrainConfig
+from calm_jax.train.config import TrainConfig, load_config
 from calm_jax.train.memory import Share
 from calm_jax.train.step import TrainState
 from calm_jax.train.tasks import TASKS, Task
@@ -159,6 +159,18 @@ class Planner:
                 raise
             return {"fits": False, "compiler_message": str(error).splitlines()[0]}
         return {"fits": True, "bytes_per_chip": compiled_bytes(compiled)}
+
+
+def assumed_autoencoder(model: Any, name: str, given: str | None = None) -> Any:
+    """The config of the autoencoder under `model`, from the config `name`, if it needs one."""
+    if not TASKS[model.kind].needs_autoencoder:
+        return None
+    preset = "tiny-autoencoder" if name.startswith("tiny-") else "autoencoder"
+    frozen = load_config(given or preset).model
+    if frozen.kind != "autoencoder":
+        raise InputError(f"--autoencoder {given} is the config of a {frozen.kind} model.")
+    shared = ("vocab_size",) if given else ("vocab_size", "block_size", "latent_size")
+    return dataclasses.replace(frozen, **{key: getattr(model, key) for key in shared})
 
 
 def compiled_bytes(compiled: Any) -> int:

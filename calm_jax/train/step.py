@@ -41,7 +41,8 @@ def loss_and_gradients(
         def total(params: nnx.State) -> tuple[Array, Loss]:
             merged = nnx.merge(structure, params, *frozen)
             loss = task.loss(merged, split_batch(tokens), key, split_batch(rows), config.remat)
-            return loss.total, loss
+            # Dividing here saves a pass over the gradients, but parts must add up first.
+            return loss.total / jnp.maximum(loss.weight * (config.accumulate == 1), 1), loss
 
         return jax.grad(total, has_aux=True)(params)
 
@@ -55,8 +56,9 @@ def loss_and_gradients(
         (grads, loss), _ = lax.scan(
             lambda sums, x: (jax.tree.map(jnp.add, sums, part(*x)), None), zeros, parts
         )
-    sums = {"loss": loss.total, **loss.metrics}, grads
-    return jax.tree.map(lambda x: x / jnp.maximum(loss.weight, 1), sums)
+        grads = jax.tree.map(lambda x: x / jnp.maximum(loss.weight, 1), grads)
+    sums = {"loss": loss.total, **loss.metrics}
+    return {name: x / jnp.maximum(loss.weight, 1) for name, x in sums.items()}, grads
 
 
 def train_step(
@@ -75,11 +77,15 @@ def train_step(
     norm, rate = optax.tree.norm(grads), config.optimizer.learning_rate(steps_done)
     finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
 
+    def update(params: nnx.State, moments: Any) -> tuple[nnx.State, Any]:
+        direction, moments = config.optimizer.build().update(grads, moments, params)
+        return optax.tree.add_scale(params, -rate, direction), moments
+
     structure, params, *frozen = nnx.split(state.model, nnx.Param, ...)
-    before = params, state.optimizer["moments"]
-    direction, moments = config.optimizer.build().update(grads, before[1], params)
-    after = optax.tree.add_scale(params, -rate, direction), moments
-    params, moments = optax.tree.where(finite, after, before)
+    # A `where` would hold the state before and after at once.
+    params, moments = lax.cond(
+        finite, update, lambda *same: same, params, state.optimizer["moments"]
+    )
     skipped = state.optimizer["skipped"] + ~finite
     model = nnx.merge(structure, params, *frozen)
     metrics |= {"grad_norm": norm, "lr": rate, "skipped_steps": skipped}

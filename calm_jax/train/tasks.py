@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from calm_jax.core.mesh import target_device
 from calm_jax.decode import generate
 from calm_jax.eval import flops, windows
 from calm_jax.eval.language_model import evaluate_language_model
@@ -26,6 +27,8 @@ from calm_jax.text.packing import Packing
 from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train import memory
+
+_MOST_KEPT_LOGITS = 2**28
 
 
 class Loss(NamedTuple):
@@ -98,7 +101,10 @@ class AutoencoderTask:
     def loss(self, model: Autoencoder, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # Padding counts here: CALM's last block of a document has to decode with it.
         tokens = unmarked(tokens)
-        losses, parts = model.loss(tokens, model.corruption(key, tokens, rows))
+        # A CPU is short of FLOPs, and an accelerator of memory and bandwidth.
+        is_cheap = target_device().platform == "cpu" and not remat
+        keep = is_cheap and tokens.size * self.config.vocab_size <= _MOST_KEPT_LOGITS
+        losses, parts = model.loss(tokens, model.corruption(key, tokens, rows), keep_logits=keep)
         metrics = {name: part.sum() for name, part in parts.items()}
         return Loss(losses.sum(), jnp.float32(losses.size), metrics)
 

@@ -1,9 +1,10 @@
-"""A weight held as a plain array."""
+"""Weights held as plain arrays."""
 
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from calm_jax.core.sharding import Axes, gathered
+from calm_jax.kernels.by_output import by_output_matmul
 
 
 class Dense(nnx.Module):
@@ -14,7 +15,7 @@ class Dense(nnx.Module):
 
     def matmul(self, x: Float[Array, "... n"], *, transposed: bool = False) -> Array:
         matrix = gathered(self.value.get_value(), self.value.logical_axes, x.dtype)
-        return x @ (matrix.T if transposed else matrix)
+        return by_output_matmul(x, matrix).astype(x.dtype) if transposed else x @ matrix
 
     def take(self, ids: Int[Array, "..."]) -> Float[Array, "... columns"]:
         return self.materialize()[ids]
@@ -29,3 +30,17 @@ class Dense(nnx.Module):
     @property
     def nbytes(self) -> int:
         return self.value.get_value().nbytes
+
+
+class ByOutput(Dense):
+    """Holds the transpose of `weight`, which a CPU multiplies by a few rows twice as fast."""
+
+    def __init__(self, weight: Dense) -> None:
+        axes = weight.value.logical_axes
+        super().__init__(weight.value.get_value().T, axes[::-1])
+
+    def matmul(self, x: Float[Array, "... n"], *, transposed: bool = False) -> Array:
+        return super().matmul(x, transposed=not transposed)
+
+    def materialize(self) -> Float[Array, "rows columns"]:
+        return super().materialize().T

@@ -4,6 +4,7 @@ Chunks cut the vocabulary and not the rows, so a batch that is split over device
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,9 +12,13 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
+from calm_jax.kernels.by_output import by_output_matmul
+
 CHUNK = 4096
+_FEW_ROWS = 64
 
 
 @runtime_checkable
@@ -59,10 +64,35 @@ def argmax(
     """`jnp.argmax(hidden @ table.T, axis=-1)`, ties going to the lowest id."""
     chex.assert_equal(table.shape[1:], hidden.shape[-1:])
 
+    @custom_vmap
+    def likeliest(hidden: Array, table: Any) -> Array:
+        # A chunk is a copy, which costs a few rows as much as their product with it.
+        if isinstance(table, Table) or math.prod(hidden.shape[:-1]) > _FEW_ROWS or chunk != CHUNK:
+            return _argmax_by_chunks(hidden, table, chunk)
+        logits = by_output_matmul(hidden, table.astype(hidden.dtype))
+        return _first_largest(jnp.moveaxis(logits, -1, 0), 0)[1]  # as they lie on a CPU
+
+    @likeliest.def_vmap
+    def _(_: int, mapped: list[Any], hidden: Array, table: Any) -> tuple[Array, bool]:
+        """A mapped `hidden` is only more rows."""
+        if not any(jax.tree.leaves(mapped[1])):
+            return likeliest(hidden, table), True
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+        return jax.vmap(lambda *both: _argmax_by_chunks(*both, chunk), axes)(hidden, table), True
+
+    return likeliest(*lax.stop_gradient((hidden, table)))
+
+
+def _first_largest(logits: Array, axis: int) -> tuple[Array, Array]:
+    """The maximum and its place. Two plain reductions are vectorised, and `argmax` is not."""
+    top, places = logits.max(axis, keepdims=True), lax.broadcasted_iota("int32", logits.shape, axis)
+    return top.squeeze(axis), jnp.where(logits < top, logits.shape[axis], places).min(axis)
+
+
+def _argmax_by_chunks(hidden: Array, table: Any, chunk: int) -> Array:
     def visit(state: tuple[Array, Array], logits: Array, ids: Array, _: Array) -> Any:
-        top = logits.max(-1)
-        winner = ids[0] + logits.argmax(-1)
-        return jnp.maximum(top, state[0]), jnp.where(top > state[0], winner, state[1])
+        top, place = _first_largest(logits, logits.ndim - 1)
+        return jnp.maximum(top, state[0]), jnp.where(top > state[0], ids[0] + place, state[1])
 
     rows = hidden.shape[:-1]
     start = jnp.full(rows, -jnp.inf, jnp.float32), jnp.zeros(rows, jnp.int32)

@@ -1,0 +1,62 @@
+"""The models that a benchmark times: stored ones, or a config's with random weights."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from calm_jax.core.trees import name_of
+from calm_jax.errors import InputError
+from calm_jax.io.load import load, place
+from calm_jax.io.stored import Stored
+from calm_jax.layers.linear import INIT_STD, laid_out_for_decoding
+from calm_jax.models import Autoencoder
+from calm_jax.paths import as_path, is_file
+from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.train.config import load_config, presets
+from calm_jax.train.plan import assumed_autoencoder
+
+
+class Subject(NamedTuple):
+    name: str
+    model: Any
+    tokenizer: Tokenizer | None
+
+    def tokens(self, rows: int, length: int, text: str | None, seed: int) -> np.ndarray:
+        """Rows that start at different places in `text`, over and over, or else are random."""
+        if text is None or self.tokenizer is None:
+            rng = np.random.default_rng(seed)
+            return rng.integers(self.model.config.vocab_size, size=(rows, length), dtype=np.int32)
+        ids = np.array(self.tokenizer.encode(text) or [self.tokenizer.eos], np.int32)
+        starts = np.arange(rows)[:, None] * max(len(ids) // rows, 1)
+        return ids.take(starts + np.arange(length), mode="wrap")
+
+
+def random_weights(template: Any, seed: int) -> Any:
+    """On the host. No matrix is zero, as a fresh head's last one is, so that draws differ."""
+    rng = np.random.default_rng(seed)
+
+    def fill(path: Any, like: Any) -> np.ndarray:
+        if name_of(path).endswith("weight"):
+            return (rng.random(like.shape, np.float32) - 0.5) * (12**0.5 * INIT_STD)
+        return np.full(like.shape, name_of(path).endswith("scale"), np.float32)
+
+    return jax.tree.map_with_path(fill, template)
+
+
+def open_subjects(names: Sequence[str], dtype: DTypeLike, seed: int) -> list[Subject]:
+    subjects = []
+    for name in names:
+        if name in presets() or is_file(as_path(name)):
+            config = load_config(name).model
+            template = Stored(config, assumed_autoencoder(config, name), {}).template(dtype)
+            model = laid_out_for_decoding(random_weights(template, seed))
+            subjects.append(Subject(name, place(model, dtype), None))
+        else:
+            loaded = load(name, dtype=dtype, for_decoding=True)
+            subjects.append(Subject(name, loaded.model, loaded.tokenizer))
+        if isinstance(subjects[-1].model, Autoencoder):
+            raise InputError(f"{name} is an autoencoder, which continues nothing.")
+    return subjects

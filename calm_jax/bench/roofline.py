@@ -1,0 +1,50 @@
+"""The most that one device computes and reads in a second, as measured through XLA."""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from calm_jax.bench.timing import compare
+
+# The side of a square product, and the bytes to read, which must be far more than any cache holds.
+_ON_CPU, _ELSEWHERE = (2048, 2**29), (8192, 2**32)
+_COLUMNS, _REPEATS = 1024, 5
+
+
+class Cost(NamedTuple):
+    """Work that cannot start before the work before it ends."""
+
+    flops: float
+    bytes: float  # that must come from memory
+    times: int = 1
+
+
+class Roofline(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+    @classmethod
+    @functools.cache
+    def measure(cls, dtype: DTypeLike) -> Self:
+        """The best times of a large product, and of three ways to read a large matrix once."""
+        side, size = _ON_CPU if jax.default_backend() == "cpu" else _ELSEWHERE
+        square = jax.random.normal(jax.random.key(0), (side, side), dtype)
+        tall = jnp.ones((size // (4 * _COLUMNS), _COLUMNS), jnp.float32)
+        readers = {
+            "sum": lambda _, tall: tall.sum(),
+            "rows": lambda _, tall: tall @ tall[0],
+            "columns": lambda _, tall: tall.ravel()[: len(tall)] @ tall,
+        }
+        programs = {"product": lambda square, _: square @ square, **readers}
+        best = {n: t["min_seconds"] for n, t in compare(programs, (square, tall), _REPEATS).items()}
+        return cls(2 * side**3 / best.pop("product"), size / min(best.values()))
+
+    def least_seconds(self, costs: Iterable[Cost]) -> float:
+        return sum(
+            times * max(flops / self.flops_per_second, size / self.bytes_per_second)
+            for flops, size, times in costs
+        )
