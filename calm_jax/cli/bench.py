@@ -1,6 +1,9 @@
 """`calm bench`"""
 
-from typing import Annotated
+import json
+import subprocess
+import sys
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -8,6 +11,16 @@ from typer import Option
 from calm_jax.cli import bench_models, bench_weights, options
 from calm_jax.cli.output import columns, report, timings
 from calm_jax.errors import InputError
+
+_EVERY = [
+    "energy-loss",
+    "attention",
+    "kernels",
+    "train autoencoder",
+    "train calm-m",
+    "generate transformer-s calm-m --batch-size 1,16 --temperature 1,0.5",
+    "eval calm-m",
+]
 
 app = typer.Typer(help="Time a part of calm-jax on this machine.", no_args_is_help=True)
 app.command("train")(bench_models.train)
@@ -125,3 +138,20 @@ def kernels(
     found = bench_kernels(rows, width, vocab_size, precision, repeats)
     result = {**conditions(precision, repeats), "rows": found}
     report(result, timings("Kernels", result, {"work": "Work", "form": "Form"}), as_json)
+
+
+@app.command("all")
+def every(repeats: options.Repeats = 3, as_json: options.Json = False) -> None:
+    """The kernels and the paper's models, each in a process of its own. It needs no files."""
+    results: dict[str, Any] = {}
+    for words in _EVERY:
+        print(f"calm bench {words}", file=sys.stderr)
+        arguments = [*words.split(), f"--repeats={repeats}", *["--json"] * as_json]
+        command = [sys.executable, "-m", "calm_jax", "bench", *arguments]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        if done.returncode == 0:
+            results[words] = json.loads(done.stdout) if as_json else print(done.stdout)
+    failed = [words for words in _EVERY if words not in results]
+    summary = f"Failed: {'; '.join(failed)}" if failed else "All ran."
+    report({"results": results, "failed": failed}, summary, as_json)
+    raise typer.Exit(bool(failed))

@@ -45,7 +45,7 @@ class OptimizerConfig(Config):
         )
 
     def _clip(self, grads: Any, _: Any) -> Any:
-        """One factor, which fuses into Adam. Optax's division gets a pass over memory of its own."""
+        """One factor, which fuses into Adam. Optax's division would be a pass of its own."""
         return optax.tree.scale(jnp.minimum(self.clip_norm / optax.tree.norm(grads), 1), grads)
 
 

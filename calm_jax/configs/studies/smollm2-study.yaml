@@ -1,14 +1,14 @@
-# The budget leaves the dense model in float32, as on a CPU, room for only a few attempts.
+# The budget leaves the dense model in float32, as on a CPU, little room for attempts.
 task: addition
-shots: 8  # a prompt long enough that KIVI's layout quantizes most of it
+shots: 6  # a prompt long enough that KIVI's layout quantizes half of it
 max_new_tokens: 6
-questions: 60
-tuning_questions: 15
+questions: 32
+tuning_questions: 8
 memory: 550MiB
-deadline: 1.5
-attempts: 4
-max_attempts: 32
-batch_size: 16
+deadline: 2.5
+attempts: 8
+max_attempts: 24
+batch_size: 8
 dtype: float32
 models:
   smollm2: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -2,8 +2,8 @@
 task: addition
 shots: 0
 max_new_tokens: 8
-questions: 150
-tuning_questions: 50
+questions: 120
+tuning_questions: 40
 memory: 2MiB  # too little for the dense CALM model
 deadline: 0.05
 attempts: 8

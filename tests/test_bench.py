@@ -1,0 +1,105 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import SMALL_CALM, hugging_face_folder, python, reference
+
+import calm_jax
+from calm_jax.bench.roofline import Cost, Roofline
+from calm_jax.bench.timing import interleave
+from calm_jax.core.trees import named_arrays
+
+CALM = reference("energy-k2-gqa") / "calm"
+
+
+@pytest.fixture(autouse=True)
+def small_roofline(monkeypatch):
+    monkeypatch.setattr("calm_jax.bench.roofline._ON_CPU", (64, 2**16))
+
+
+def test_rivals_take_turns_and_the_first_round_does_not_count():
+    calls, times = [], iter([100, 100, 3, 10, 1, 30, 2, 20])
+    timers = {name: lambda name=name: calls.append(name) or next(times) for name in "ab"}
+    result = interleave(timers, 3)
+    assert "".join(calls) == "abababab"
+    assert result["b"] == {"seconds": 20, "min_seconds": 10, "max_seconds": 30}
+
+
+def test_each_part_is_bound_by_the_slower_of_arithmetic_and_memory():
+    assert Roofline(10, 2).least_seconds([Cost(100, 4), Cost(10, 8, times=3)]) == 10 + 12
+
+
+def test_a_training_step(calm):
+    [row] = calm("bench", "train", *SMALL_CALM, "vocab_size=50", "--batch-size", 2)["rows"]
+    planned = calm("plan", *SMALL_CALM, "vocab_size=50")
+    assert row["flops_per_device"] == 2 * 64 * planned["train_flops_per_token"]
+    assert row["tokens_per_second"] == pytest.approx(2 * 64 / row["seconds"])
+    assert row["peak_bytes"] > 12 * planned["parameters"]
+
+
+def test_generation_varies_one_setting_at_a_time(calm, tmp_path):
+    config, plot = tmp_path / "token.yaml", tmp_path / "plot.png"
+    config.write_text("base: tiny-transformer\nmodel: {vocab_size: 50, backbone: {layers: 1}}")
+    settings = "--context", "8,16", "--temperature", "1,1/2", "--max-new-tokens", 4
+    rows = calm("bench", "generate", config, CALM, *settings, "--plot", plot)["rows"]
+    assert [(r["context"], r["temperature"]) for r in rows[::2]] == [(8, 1), (16, 1), (8, 0.5)]
+    assert rows[1]["speedup"] == pytest.approx(rows[0]["seconds"] / rows[1]["seconds"])
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert "multiple of the block" in calm.refused("bench", "generate", CALM, "--context", 7)
+    assert "holds" in calm.refused("bench", "generate", CALM, "--context", 10**6)
+    assert "autoencoder" in calm.refused("bench", "generate", CALM.parent / "autoencoder")
+
+
+def test_evaluation_prints_its_conditions(calm):
+    status, out, err = calm.run("bench", "eval", CALM, "--window", 8, "--prompt", "w1 w2")
+    assert status == 0, err
+    assert all(words in out for words in ("on cpu", "GFLOP/s", "Range", "Compiling"))
+
+
+def test_every_kernel_has_a_plain_rival(calm):
+    rows = calm("bench", "kernels", "--rows", 4, "--width", 128, "--vocab-size", 50)["rows"]
+    firsts = {row["work"]: (row["form"], row["speedup"]) for row in reversed(rows)}
+    assert set(firsts.values()) == {("plain", 1), ("dense", 1), ("xla", 1)}
+    assert {"lossless xla", "4 bits xla", "dfloat11"} < {row["form"] for row in rows}
+
+
+def test_one_failure_does_not_end_the_others(calm, monkeypatch):
+    works = ["energy-loss --positions 0", "energy-loss --positions 2 --targets 2"]
+    monkeypatch.setattr("calm_jax.cli.bench._EVERY", works)
+    status, out, _ = calm.run("bench", "all", "--json")
+    result = json.loads(out)
+    assert (status, result["failed"], list(result["results"])) == (1, works[:1], works[1:])
+
+
+@pytest.mark.parametrize("family", ["calm", "token"])
+def test_the_layout_for_decoding_changes_no_token(family, tmp_path):
+    path = CALM if family == "calm" else hugging_face_folder("llama3", tmp_path)
+    plain, fast = (calm_jax.load(path, for_decoding=flag) for flag in (False, True))
+    first, second = (calm_jax.generate(x.model, x.tokenizer, "w1 w2 w3") for x in (plain, fast))
+    assert first.outputs == second.outputs
+    if jax.default_backend() == "cpu":
+        name = "backbone.layers.0.mlp.up.weight"
+        before, after = (named_arrays(loaded.model)[name] for loaded in (plain, fast))
+        np.testing.assert_array_equal(before.T, after)
+
+
+def test_a_second_generate_compiles_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", raising=False)
+    script = """
+import collections, sys
+from calm_jax.cli import app, set_library_defaults
+set_library_defaults()
+import jax
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
+app(sys.argv[1:], standalone_mode=False)
+print(events["compile_requests_use_cache"], events["cache_hits"])
+"""
+    first, second = (
+        python("-c", script, "generate", CALM, "--prompt", *rest).split()[-2:]
+        for rest in (["w1 w2 w3"], ["w4 w5 w6 w7 w8 w9", "--seed", 1])
+    )
+    assert int(first[0]) > int(first[1])
+    assert second[0] == second[1] == first[0]
