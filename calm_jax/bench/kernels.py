@@ -101,7 +101,7 @@ def _packed_matmul(rows: int, side: int, dtype: DTypeLike, repeats: int) -> Rows
 
     tuned = available_implementations(jnp.dtype(dtype))[1:]
     forms = [("dense", ""), *((n, i) for n in ("lossless", "4 bits") for i in tuned)]
-    programs = {
+    programs: Any = {
         f"{name} {implementation}".strip(): (
             functools.partial(product, name, implementation),
             Cost(2 * rows * side**2, sum(a.nbytes for a in jax.tree.leaves(weights[name]))),

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from calm_jax.bench.timing import compare
 
@@ -28,8 +27,12 @@ class Roofline(NamedTuple):
     bytes_per_second: float
 
     @classmethod
+    def measure(cls, dtype: Any) -> "Roofline":
+        return cls._measure(jnp.dtype(dtype).name)
+
+    @classmethod
     @functools.cache
-    def measure(cls, dtype: DTypeLike) -> Self:
+    def _measure(cls, dtype: str) -> "Roofline":
         """The best times of a large product, and of three ways to read a large matrix once."""
         side, size = _ON_CPU if jax.default_backend() == "cpu" else _ELSEWHERE
         square = jax.random.normal(jax.random.key(0), (side, side), dtype)

@@ -78,7 +78,9 @@ def argmax(
         if not any(jax.tree.leaves(mapped[1])):
             return likeliest(hidden, table), True
         axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-        return jax.vmap(lambda *both: _argmax_by_chunks(*both, chunk), axes)(hidden, table), True
+        return jax.vmap(functools.partial(_argmax_by_chunks, chunk=chunk), axes)(
+            hidden, table
+        ), True
 
     return likeliest(*lax.stop_gradient((hidden, table)))
 
