@@ -165,8 +165,11 @@ def test_a_damaged_file_is_refused_by_name(calm, compressed, tmp_path, method):
             refused(name, flip(place))
     if method == "dfloat11":
         refused("config.json", lambda whole: whole.replace(b"k_proj", b"v_proj"))
+    refused("tokenizer.json", lambda whole: whole.replace(b'"w5"', b'"w%"'))
     (folder / TENSORS).unlink()
     assert "missing" in calm.refused("generate", folder, "--prompt", "w1")
+    (folder / MANIFEST).unlink()
+    assert MANIFEST in calm.refused("generate", folder, "--prompt", "w1")
 
 
 @pytest.mark.parametrize(

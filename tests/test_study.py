@@ -12,6 +12,7 @@ import yaml
 from scipy import stats
 
 from calm_jax.answers.intervals import percentile
+from calm_jax.errors import InputError
 from calm_jax.paths import as_path
 from calm_jax.study.fitting import Infeasible, fit_memory
 from calm_jax.study.grid import read_study
@@ -202,7 +203,7 @@ def test_percentiles_cover():
         assert 0.92 < np.mean([low <= truth <= high for _, low, high in found]) < 0.99
 
 
-def test_a_cell_runs_again_only_if_what_decides_it_has_changed(tmp_path):
+def test_a_cell_runs_again_only_if_what_decides_it_has_changed(tmp_path, monkeypatch):
     def ran(scripts, **settings):
         names = []
 
@@ -218,6 +219,22 @@ def test_a_cell_runs_again_only_if_what_decides_it_has_changed(tmp_path):
     assert ran({"a": {}, "b": {}}, tolerance=0.1, memory="1kB") == ["ab", "rb"]
     assert ran({"a": {}, "b": {}}, deadline=3) == ["ra", "rb"]
     assert ran({"a": {"rate": 1}, "b": {}}) == ["aa", "ra"]
+    for middle in b"0", b"1":
+        (tmp_path / "b" / "weights").write_bytes(bytes(2**17) + middle + bytes(2**17))
+        assert ran({"b": {}}) == ["ab", "rb"]
+    monkeypatch.syspath_prepend(tmp_path)
+    for comment in "first", "second":
+        (tmp_path / "own_grader.py").write_text(f"grade = lambda text, gold: True  # {comment}")
+        assert ran({"b": {}}, grader="own_grader:grade") == ["ab", "rb"]
+
+
+def test_bad_input_in_a_cell_is_tried_again(tmp_path):
+    def damaged(*_):
+        raise InputError("The file is damaged.")
+
+    for launch, status in (damaged, "failed"), (scripted.launch, "done"):
+        [cell] = study(tmp_path, {"a": {}}, launch=launch, questions=3).outcomes
+        assert cell.record["status"] == status
 
 
 def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
@@ -264,6 +281,9 @@ def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
         ("models.calm.autoencoder=null", "CALM with `autoencoder"),
         ("models.token.overrides=widht=3", "Did you mean"),
         ("decoding.hot.top_p=2", "decoding.hot"),
+        ("decoding.temprature=1", "Did you mean"),
+        ("decoding={strategy: search, beam: 8}", "keep every prefix"),
+        ("mesh=nonsense", "AXIS=SIZE"),
         ("questions=8000", "8,000 questions"),
         (f"kv={','.join(f'k2v2-r{32 * n}' for n in range(1, 99))}", "the limit is 256"),
     ],

@@ -43,3 +43,9 @@ def open_function(name: str) -> Callable[..., Any]:
             raise InputError(f"{name} raised {type(error).__name__}: {error}") from error
 
     return call
+
+
+def source_file(name: str) -> str:
+    """Where the code of a function that `open_function` has opened is."""
+    source = name.rpartition(":")[0]
+    return source if source.endswith(".py") else importlib.import_module(source).__file__ or source

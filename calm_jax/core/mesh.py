@@ -14,8 +14,8 @@ from calm_jax.errors import InputError
 MESH_AXES = ("slices", "data", "fsdp", "tensor")
 
 
-def mesh_shape(spec: str | None, devices: int, slices: int = 1) -> dict[str, int]:
-    """Reads a `spec` such as "fsdp=16,tensor=2". Unless it is given, `data` takes what is left."""
+def read_mesh(spec: str | None) -> dict[str, int]:
+    """The sizes in a `spec` such as "fsdp=16,tensor=2"."""
     given = {}
     for part in spec.split(",") if spec else []:
         name, _, size = (word.strip() for word in part.lower().partition("="))
@@ -25,6 +25,12 @@ def mesh_shape(spec: str | None, devices: int, slices: int = 1) -> dict[str, int
                 f"with each axis once; the axes are {', '.join(MESH_AXES)}."
             )
         given[name] = int(size)
+    return given
+
+
+def mesh_shape(spec: str | None, devices: int, slices: int = 1) -> dict[str, int]:
+    """Unless `spec` gives it, `data` takes what is left."""
+    given = read_mesh(spec)
     shape = dict.fromkeys(MESH_AXES, 1) | {"slices": slices} | given
     if slices > 1 and shape["slices"] != slices:
         raise InputError(f"--mesh {spec} does not match the {slices} slices that there are.")

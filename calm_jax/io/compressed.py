@@ -19,11 +19,12 @@ from calm_jax.io.tensors import parse_safetensors
 from calm_jax.models import MODELS, AutoencoderConfig
 from calm_jax.paths import Path, is_file
 from calm_jax.storage import Manifest, read_json, write_atomically
-from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.text.tokenizer import FILE_NAME, Tokenizer
 from calm_jax.weights import Lossless, LowBit, Packed
 
 MANIFEST = Manifest("calm-compressed.json", version=1)
 TENSORS = "model.safetensors"
+MARK = "checksums_file"  # in a config.json of ours, which without its manifest would load unchecked
 
 _FORMATS: dict[str, Any] = {"lossless": Lossless, "low-bit": LowBit}
 _REMEDY = "Copy or compress the model again."
@@ -52,7 +53,7 @@ def write_dfloat11(
         names = [huggingface.their_name(name) for name in chosen]
         coding, tensors = dfloat11.encode(tensors, names)
         settings |= huggingface.special_ids(stored, tokenizer)
-        settings |= {"torch_dtype": "bfloat16", dfloat11.KEY: coding}
+        settings |= {"torch_dtype": "bfloat16", dfloat11.KEY: coding, MARK: MANIFEST.name}
         _write(stored, tensors, {"coding_sha256": _digest(coding)}, tokenizer, out)
         write_atomically(out / CONFIG_NAME, json.dumps(settings, indent=2) + "\n")
     else:
@@ -77,6 +78,7 @@ def _write(
         "autoencoder": stored.autoencoder and stored.autoencoder.to_dict(),
         "window": stored.window,
         "tensors": {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()},
+        "tokenizer_sha256": _file_digest(out / FILE_NAME),
         **layout,
     }
     MANIFEST.write(out, manifest | {"sha256": _digest(manifest)})
@@ -86,11 +88,17 @@ def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
+def _file_digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if is_file(path) else None
+
+
 def read(folder: Path) -> Stored:
     manifest = MANIFEST.read(folder)
     del manifest["format_version"]
     if manifest.pop("sha256", None) != _digest(manifest):
         raise InputError(f"{folder / MANIFEST.name} is damaged or was edited. {_REMEDY}")
+    if _file_digest(folder / FILE_NAME) != manifest["tokenizer_sha256"]:
+        raise InputError(f"{folder / FILE_NAME} is missing, damaged or edited. {_REMEDY}")
     tensors = _checked_tensors(folder / TENSORS, manifest["tensors"])
     config: Any = from_dict(MODELS[manifest["model"]["kind"]], manifest["model"])
     frozen = manifest["autoencoder"] and from_dict(AutoencoderConfig, manifest["autoencoder"])

@@ -157,6 +157,8 @@ def _reader(folder: Path, name: str) -> Callable[[], Stored]:
     if not is_file(folder / llama.CONFIG_NAME):
         raise InputError(f"The model {name} has no {llama.CONFIG_NAME}.")
     settings = read_json(folder / llama.CONFIG_NAME)
+    if compressed.MARK in settings:
+        raise InputError(f"{name} lacks {compressed.MANIFEST.name}. Copy or compress it again.")
     if (architecture := llama.architecture(settings)) not in _READERS:
         raise InputError(
             f"{name} has the architecture {architecture}. "

@@ -14,7 +14,6 @@ from calm_jax.answers.questions import Question
 from calm_jax.answers.tables import Row
 from calm_jax.answers.tasks import Task
 from calm_jax.answers.verifier import Verifier
-from calm_jax.errors import InputError
 from calm_jax.paths import Path
 from calm_jax.progress import progress
 from calm_jax.storage import Manifest, make_folder, write_atomically
@@ -53,14 +52,6 @@ class CellRun:
         self._compile_seconds = 0.0
 
     def run(self) -> dict[str, Any]:
-        try:
-            return self._run()
-        except Infeasible:
-            raise
-        except InputError as error:  # from a user's function, which may do better next time
-            raise RuntimeError(error) from error
-
-    def _run(self) -> dict[str, Any]:
         questions, split = self._rules.task.questions, self._settings.tuning_questions
         self._fit(questions[: min(split, _PROBES)])
         tuning = self._answer(questions[:split], 0, "Tuning questions")

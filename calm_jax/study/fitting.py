@@ -16,7 +16,7 @@ _SHARE_OF_DEADLINE = 0.8  # the rest is for slower questions
 
 
 class Infeasible(InputError):
-    """A cell cannot keep to its budget."""
+    """A cell cannot keep to its budget, or its model cannot take its settings."""
 
 
 def require_fit(memory: dict[str, int], budget: int | None, when: str) -> None:

@@ -12,6 +12,7 @@ from calm_jax.answers.functions import open_function
 from calm_jax.answers.verifier import names_function
 from calm_jax.cache import CacheFormat
 from calm_jax.config import from_dict, unknown_key
+from calm_jax.core.mesh import read_mesh
 from calm_jax.errors import InputError
 from calm_jax.paths import Path, absolute, as_path, is_file
 from calm_jax.study.settings import MODES, SELECTORS, Cell, Procedure, Recipe, Settings, Weights
@@ -80,6 +81,14 @@ def _check(settings: Settings, cells: list[Cell]) -> None:
         )
     for kv in {cell.kv for cell in cells}:
         CacheFormat.parse(kv)
+    read_mesh(settings.mesh)
+    for cell in (cell for cell in cells if cell.procedure.strategy == "search"):
+        attempts = settings.max_attempts if cell.has_deadline else settings.attempts
+        if cell.procedure.beam >= min(attempts, cell.procedure.batch_size or settings.batch_size):
+            raise InputError(
+                f"A beam of {cell.procedure.beam} would keep every prefix. It must be less than "
+                "the attempts, and than batch_size."
+            )
     if any(cell.verifies for cell in cells) != bool(settings.verifier):
         raise InputError("The key `verifier` and the selector verifier go together. Give both.")
     if settings.verifier and names_function(settings.verifier):
@@ -150,8 +159,9 @@ def _decodings(raw: dict[str, Any]) -> dict[str, Any]:
     given = raw.get("decoding") or {}
     if not isinstance(given, dict):
         raise InputError("decoding holds named settings, as in `warm: {temperature: 0.7}`.")
-    is_single = all(
-        key in Procedure().to_dict() and not isinstance(v, dict) for key, v in given.items()
+    is_single = not any(isinstance(v, dict) or v is None for v in given.values())
+    is_single |= all(
+        k in Procedure().to_dict() and not isinstance(v, dict) for k, v in given.items()
     )
     return {"plain": given} if is_single else _named(raw, "decoding", None)
 

@@ -1,10 +1,12 @@
 """The work that needs a device. Each function is called in a process of its own."""
 
+import contextlib
 import json
 import platform
 import resource
 import shutil
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,14 +17,17 @@ from calm_jax.compress.model import Calibration, compress
 from calm_jax.core.mesh import make_mesh
 from calm_jax.data.prepare import prepare
 from calm_jax.data.shards import Mixture
+from calm_jax.errors import InputError
 from calm_jax.io.load import load
 from calm_jax.paths import Path
 from calm_jax.storage import make_folder, write_atomically
 from calm_jax.study.cell import CellRun
 from calm_jax.study.drawing import Decoding
 from calm_jax.study.engine import ModelEngine
+from calm_jax.study.fitting import Infeasible
 from calm_jax.study.settings import Cell, Recipe, Settings, Weights
 from calm_jax.study.verifiers import open_verifier
+from calm_jax.weights.packed import WouldRound
 
 RUN = "run"  # in the folder of a model that a study trains
 
@@ -61,7 +66,20 @@ def compress_model(source: Path, weights: Weights, settings: Settings, folder: P
     if weights.method in ("gptq", "awq"):
         text = Calibration(inputs=[str(settings.calibration)], seed=settings.seed)
     shutil.rmtree(folder, ignore_errors=True)  # what a killed job left
-    compress(source, folder, str(weights.method), bits=weights.bits, calibration=text)
+    dtype = "bfloat16" if settings.dtype == "bfloat16" else None
+    with _infeasible_on(WouldRound):
+        compress(
+            source, folder, str(weights.method), bits=weights.bits, calibration=text, dtype=dtype
+        )
+
+
+@contextlib.contextmanager
+def _infeasible_on(kind: type[InputError]) -> Iterator[None]:
+    """For a model that cannot take a setting. Any other error is tried again next time."""
+    try:
+        yield
+    except kind as error:
+        raise Infeasible(str(error)) from None
 
 
 def run_cell(cell: Cell, settings: Settings, model: Path, folder: Path) -> dict[str, Any]:
@@ -77,7 +95,14 @@ def run_cell(cell: Cell, settings: Settings, model: Path, folder: Path) -> dict[
         verifier = open_verifier(str(settings.verifier), settings.dtype) if cell.verifies else None
         loaded = load(model, dtype=settings.dtype, offload=cell.weights.offload, for_decoding=True)
         forks = procedure.strategy == "search"
-        engine = ModelEngine(loaded.model, loaded.tokenizer, task, decoding, verifier, forks)
+        with _infeasible_on(InputError):
+            engine = ModelEngine(loaded.model, loaded.tokenizer, task, decoding, verifier, forks)
+        limit = settings.max_new_tokens or task.max_new_tokens
+        if forks and procedure.step * loaded.model.block_size >= limit:
+            raise Infeasible(
+                f"A search's first step of {procedure.step} blocks covers all {limit} new tokens, "
+                "so it would never prune. Lower `step`."
+            )
         result = CellRun(cell, settings, task, engine, folder, verifier).run()
     machine = {
         "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",

@@ -15,15 +15,17 @@ from typing import Any
 
 import filelock
 
+from calm_jax.answers.functions import source_file
 from calm_jax.answers.verifier import names_function
 from calm_jax.cache import CacheFormat
 from calm_jax.errors import InputError
 from calm_jax.io.load import locate, model_folder
-from calm_jax.paths import Path, as_path, files_under, is_file, is_remote, read_range, stamp
+from calm_jax.paths import Path, as_path, files_under, is_file, is_remote
 from calm_jax.progress import stderr, warn
 from calm_jax.storage import Manifest, make_folder, require_empty
 from calm_jax.study import jobs
 from calm_jax.study.cell import tidy
+from calm_jax.study.fitting import Infeasible
 from calm_jax.study.grid import Study
 from calm_jax.study.settings import Cell, Recipe
 
@@ -31,7 +33,6 @@ MANIFEST = Manifest("calm-study.json", version=1)
 RECORD = Manifest("cell.json", version=1)
 
 _READY = Manifest("ready.json", version=1)  # of a model that the study made
-_SAMPLE = 2**16  # bytes at each end of a file that stand for it
 
 
 def in_new_process(setup: Callable[[], None], function: Callable[..., Any], *arguments: Any) -> Any:
@@ -63,9 +64,8 @@ def _fingerprint(name: str) -> str:
     files = [path] if is_file(path) else files_under(path)
     digest = hashlib.sha256()
     for file in (file for file in files if not file.name.startswith(".")):
-        size = stamp(file)[0]
-        for start in {0, max(size - _SAMPLE, 0)}:
-            digest.update(b"%d" % size + read_range(file, start, min(start + _SAMPLE, size)))
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
     return digest.hexdigest()
 
 
@@ -133,8 +133,10 @@ class StudyFolder:
         try:
             arguments = cell, self.study.settings, self._model(cell), folder
             return {"status": "done", **self._launch(jobs.run_cell, *arguments)}
-        except InputError as error:
+        except Infeasible as error:
             return {"status": "infeasible", "reason": str(error)}
+        except InputError as error:  # such as a damaged file, which may be mended
+            return {"status": "failed", "reason": str(error)}
         except BrokenProcessPool:
             return {"status": "failed", "reason": "Its process died, perhaps for lack of memory."}
         except Exception as error:
@@ -183,10 +185,10 @@ class StudyFolder:
             self._fingerprint(str(settings.calibration)),
             settings.seed,
         )
-        return _digest(self._model_digest(cell), method, bits, text)
+        return _digest(self._model_digest(cell), method, bits, text, method and settings.dtype)
 
     def _function_or_model(self, name: str) -> Any:
         if name in self._paths:
             return self._fingerprint(str(self._paths[name]))
-        file, _, function = name.rpartition(":")
-        return file and self._fingerprint(file), function
+        source, _, function = name.rpartition(":")
+        return source and self._fingerprint(source_file(name)), function

@@ -81,6 +81,10 @@ class Packed(abc.ABC):
         return self
 
 
+class WouldRound(InputError):
+    """Exact coding was asked of weights that bfloat16 does not hold."""
+
+
 def require_size(weights: int) -> None:
     if weights > MAX_WEIGHTS:
         raise InputError(
@@ -95,7 +99,7 @@ def bfloat16_bits(matrix: Any) -> np.ndarray:
     require_size(matrix.size)
     narrow = matrix.astype(jnp.bfloat16, copy=False)
     if narrow is not matrix and not np.array_equal(narrow.astype(matrix.dtype), matrix, True):
-        raise InputError(
+        raise WouldRound(
             f"Lossless coding is for bfloat16, and these {matrix.dtype} weights would be rounded. "
             "If that is acceptable, say so with --dtype bfloat16."
         )
