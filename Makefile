@@ -3,12 +3,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 DISTRIBUTED := tests/test_hosts.py tests/test_sharding.py tests/test_preemption.py tests/test_launch.py
+KERNELS := $(addprefix tests/test_,attention.py energy_loss.py packed_matmul.py paged_attention.py vocabulary.py bench.py)
 OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained lint format constraints
+.PHONY: install demo test test-kernels test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained lint format constraints
 
 install: .venv/.installed
 
@@ -23,7 +24,10 @@ demo: install
 	$(BIN)/calm quickstart --out runs/demo
 
 test: install
-	$(PYTEST) $(addprefix --ignore=,$(DISTRIBUTED))
+	$(PYTEST) $(addprefix --ignore=,$(DISTRIBUTED) $(KERNELS))
+
+test-kernels: install
+	$(PYTEST) $(KERNELS)
 
 test-distributed: install
 	$(PYTEST) $(DISTRIBUTED)

@@ -46,3 +46,13 @@ def compile_for(name, function, *arguments, **options):
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
     )
     return jax.jit(function, **options).lower(*shapes).compile()
+
+
+LOWERED = {"gpu": ("cuda", "mosaic_gpu"), "tpu": ("tpu", "tpu_custom_call")}
+
+
+def lowers(implementation, function, *arguments):
+    """Whether it becomes a call of a kernel. That needs neither compiler."""
+    platform, call = LOWERED[implementation]
+    traced = jax.jit(function).trace(*arguments)
+    return call in traced.lower(lowering_platforms=(platform,)).as_text()

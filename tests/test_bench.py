@@ -32,7 +32,7 @@ def test_each_part_is_bound_by_the_slower_of_arithmetic_and_memory():
 
 def test_a_training_step(calm):
     [row] = calm("bench", "train", *SMALL_CALM, "vocab_size=50", "--batch-size", 2)["rows"]
-    planned = calm("plan", *SMALL_CALM, "vocab_size=50")
+    planned = calm("plan", *SMALL_CALM, "vocab_size=50", "--topology", "v5e-4")
     assert row["flops_per_device"] == 2 * 64 * planned["train_flops_per_token"]
     assert row["tokens_per_second"] == pytest.approx(2 * 64 / row["seconds"])
     assert row["peak_bytes"] > 12 * planned["parameters"]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compilers import LOWERED, lowers
 from helpers import relative_error
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental import pallas as pl
@@ -106,11 +107,11 @@ def test_product(implementation, case):
 
 
 @pytest.mark.parametrize("case", ["lossless", "3 bits"])
-def test_gpu_kernel_lowers_for_cuda(case):
+@pytest.mark.parametrize("name", LOWERED)
+def test_kernels_lower_for_their_chips(case, name):
     code, matrix = CASES[case][1]()
-    product = jax.jit(functools.partial(packed_matmul, implementation="gpu"))
-    traced = product.trace(jnp.ones((5, len(matrix)), jnp.bfloat16), code)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    product = functools.partial(packed_matmul, implementation=name)
+    assert lowers(name, product, jnp.ones((5, len(matrix)), jnp.bfloat16), code)
 
 
 @pytest.mark.parametrize(

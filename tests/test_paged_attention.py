@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compilers import LOWERED, lowers
 from helpers import relative_error
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental.pallas import tpu as pltpu
@@ -71,13 +72,14 @@ def test_against_numpy(attention, kv, lengths, kv_heads, group, size, dtype):
 
 
 @pytest.mark.parametrize("kv", ["exact", "k4v2", "k3v8-tokenwise"])
-def test_gpu_kernel_lowers_for_cuda(kv):
+@pytest.mark.parametrize("name", LOWERED)
+def test_kernels_lower_for_their_chips(kv, name):
     x = jnp.zeros((2, 256, 2, 64), "bfloat16")
 
     def run(x):
-        return paged_attention(x[:, 0], *PagedCache.from_dense(x, x, kv=kv), implementation="gpu")
+        return paged_attention(x[:, 0], *PagedCache.from_dense(x, x, kv=kv), implementation=name)
 
-    assert "mosaic_gpu" in jax.jit(run).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert lowers(name, run, x)
 
 
 def test_bad_arguments_are_named():

@@ -11,7 +11,7 @@ from jax._src import compiler
 
 from calm_jax import CacheFormat, InputError, Tokenizer, generate
 from calm_jax.cache.size import Room
-from calm_jax.decode import loop, scheduler
+from calm_jax.decode import batch, loop
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.models.base import branches, cache_shape
@@ -103,7 +103,7 @@ def test_the_step_updates_the_pool_in_place_with_no_expanded_copy(name, dtype):
         state = jax.eval_shape(lambda: loop.empty_state(typed, shape=shape, room=room))
         counts = np.zeros((3, 2), np.int32)
         slots = loop.Slots(np.zeros((2, room.width), np.int32), *counts, np.zeros((2, 2), "u4"))
-        step = scheduler._decode.lower(typed, state, slots, 1, False, rules=RULES).compile()
+        step = batch._decode.lower(typed, state, slots, 1, False, rules=RULES).compile()
         memory = step.memory_analysis()
         assert memory.alias_size_in_bytes >= pages * shape.page_bytes
         return memory.temp_size_in_bytes

@@ -8,7 +8,8 @@ import platform
 import sys
 
 _CACHE = "JAX_COMPILATION_CACHE_DIR"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
 
 def reuse_freed_memory() -> None:
@@ -22,7 +23,9 @@ def reuse_freed_memory() -> None:
     if on_cpu and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)  # other arenas hold at most 64 MB
-        mallopt(_M_MMAP_MAX, 0)
+        # Still larger blocks do go back, since a heap that fragments would hold several.
+        if not mallopt(_M_MMAP_THRESHOLD, 2**30):  # an old glibc refuses so high a threshold
+            mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

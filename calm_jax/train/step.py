@@ -9,6 +9,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
+from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import split_batch
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.tasks import Loss, Task
@@ -82,10 +83,11 @@ def train_step(
         return optax.tree.add_scale(params, -rate, direction), moments
 
     structure, params, *frozen = nnx.split(state.model, nnx.Param, ...)
-    # A `where` would hold the state before and after at once.
-    params, moments = lax.cond(
-        finite, update, lambda *same: same, params, state.optimizer["moments"]
-    )
+    before = params, state.optimizer["moments"]
+    if target_device().platform == "cpu":  # where a `where` holds both states at once
+        params, moments = lax.cond(finite, update, lambda *same: same, *before)
+    else:  # a GPU's conditional waits for its host
+        params, moments = optax.tree.where(finite, update(*before), before)
     skipped = state.optimizer["skipped"] + ~finite
     model = nnx.merge(structure, params, *frozen)
     metrics |= {"grad_norm": norm, "lr": rate, "skipped_steps": skipped}
