@@ -20,7 +20,7 @@ LAUNCHERS = {
     "gke-xpk.sh": [*CLOUD, "--cluster", "c", "--slices", "2"],
     "slurm-train.sh": ["--nodes", "2", "--out", f"runs/{ODD}"],
 }
-RECORD = """python -c 'import json, sys; print(json.dumps(sys.argv[1:]))' "$@" >> calls"""
+RECORD = """python -c 'import json, sys; print(end=json.dumps(sys.argv[1:]) + chr(10))' "$@" >> calls"""
 
 
 @pytest.fixture

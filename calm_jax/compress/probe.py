@@ -45,5 +45,5 @@ def relative_errors(
             layers = zip(kv.layers(len(inputs)), inputs, strict=True)
             sums.append(jax.device_get([layer_errors(format, *qkv) for format, qkv in layers]))
             advance(1)
-    totals = np.sum(sums, 0, dtype=np.float64).T
+    totals = np.array(sums, np.float64).sum(0).T
     return LayerErrors(*(totals / totals[0].clip(1e-30)))

@@ -96,5 +96,5 @@ def _digest(model: LanguageModel) -> str:
     """The same wherever the model is stored, and different once it has trained further."""
     digest = hashlib.sha256()
     for array in jax.tree.leaves(model):
-        digest.update(np.ascontiguousarray(array).view(np.uint8))
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()[:12]
