@@ -20,7 +20,9 @@ LAUNCHERS = {
     "gke-xpk.sh": [*CLOUD, "--cluster", "c", "--slices", "2"],
     "slurm-train.sh": ["--nodes", "2", "--out", f"runs/{ODD}"],
 }
-RECORD = """python -c 'import json, sys; print(end=json.dumps(sys.argv[1:]) + chr(10))' "$@" >> calls"""
+# One write, since workers share the file.
+_PRINT = "import json, sys; print(end=json.dumps(sys.argv[1:]) + chr(10))"
+RECORD = f"""python -c '{_PRINT}' "$@" >> calls"""
 
 
 @pytest.fixture

@@ -112,6 +112,16 @@ def test_the_step_updates_the_pool_in_place_with_no_expanded_copy(name, dtype):
     assert memory(8192) - memory(128) <= 4 * 4 * 8192
 
 
+def test_a_pool_of_bfloat16_gives_the_tokens_of_a_plain_cache():
+    typed, tokenizer = random_transformer(1, dtype="bfloat16").unstacked(), Tokenizer.open(folder())
+    prompt = " ".join(f"w{n}" for n in range(30))
+    [output] = generate(typed, tokenizer, prompt, max_new_tokens=6, temperature=0).outputs
+    tokens = np.array([tokenizer.encode(prompt) + output.tokens])
+    logits = jax.jit(lambda: typed.logits(typed(tokens)))()[0, 29:-1]
+    chosen = logits[np.arange(len(logits)), np.array(output.tokens)]
+    np.testing.assert_allclose(chosen, logits.max(-1), atol=0.1)  # the two round differently
+
+
 def test_calm_generates_from_a_quantized_cache():
     calm, tokenizer = random_calm(block_size=2, positions=400), Tokenizer.open(folder())
     exact, small = (

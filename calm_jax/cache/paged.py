@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from calm_jax.cache.formats import CacheFormat, LayerFormat
+from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import constrain
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention import paged_attention
@@ -19,6 +20,7 @@ from calm_jax.kernels.paged_attention.pages import (
     Codec,
     Pages,
     group_size,
+    like,
     pack,
     quantize,
     unpack,
@@ -35,11 +37,17 @@ def empty_pool(
 ) -> Pool:
     def empty(codec: Codec) -> Pages:
         page = jax.eval_shape(lambda: Pages.encode(jnp.zeros((PAGE, *heads), dtype), codec))
-        pool = jax.tree.map(lambda x: jnp.zeros((pages, *x.shape), x.dtype), page)
+        pool = jax.tree.map(lambda x: jnp.zeros((pages, *x.shape), _stored(x.dtype)), page)
         ring = batch, heads[0], format.window + PAGE, heads[1]
         return dataclasses.replace(pool, recent=jnp.zeros(ring, dtype) if format.window else None)
 
     return sharded((empty(format.keys), empty(format.values)))
+
+
+def _stored(dtype: DTypeLike) -> DTypeLike:
+    """Older versions of XLA:CPU widen a whole array of bfloat16 to write one row of it."""
+    is_old = jax.__version_info__ < (0, 12) and target_device().platform == "cpu"
+    return jnp.uint16 if is_old and dtype == jnp.bfloat16 else dtype
 
 
 def sharded(pool: Pool) -> Pool:
@@ -82,15 +90,16 @@ def _write(
         return dataclasses.replace(pages, recent=recent)
     ids, offsets = _page_at(table, lengths // PAGE), lengths % PAGE
     if not (bits := pages.codec.bits):
-        stored = pages.rows.at[ids, offsets].set(x.reshape(len(x), -1), mode="drop")
+        new = like(x.reshape(len(x), -1), pages.rows)
+        stored = pages.rows.at[ids, offsets].set(new, mode="drop")
         return dataclasses.replace(pages, rows=stored)
     codes, headers = quantize(x.reshape(len(x), -1, group_size(pages.head_size)), bits, -1)
     old, here = pages.take(ids), jnp.arange(PAGE) == offsets[:, None]
     assert old.headers is not None
     codes = jnp.where(here[..., None], codes.reshape(len(x), 1, -1), unpack(old.rows))
     headers = jnp.where(here[:, None], headers, old.headers.reshape(len(x), -1, PAGE))
-    new = {"rows": pack(codes, bits), "headers": headers.reshape(old.headers.shape)}
-    return pages.put(ids, dataclasses.replace(old, **new))  # type: ignore[arg-type]
+    fields = {"rows": pack(codes, bits), "headers": headers.reshape(old.headers.shape)}
+    return pages.put(ids, dataclasses.replace(old, **fields))  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, inline=True)

@@ -87,6 +87,11 @@ def unpack(words: UInt32[Array, "*pages bits c"]) -> UInt32[Array, "*pages 32 c"
     return sum(rest, first)
 
 
+def like(new: Array, pool: Array) -> Array:
+    """`new` as `pool` holds it, which for bfloat16 may be as its bits."""
+    return new.view(jnp.uint16) if pool.dtype == jnp.uint16 else new
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pages:
@@ -121,7 +126,7 @@ class Pages:
     def decode(self, dtype: DTypeLike) -> Float[Array, "*pages 32 kv_heads d"]:
         *pages, _, columns = self.rows.shape
         if self.headers is None:
-            x = self.rows
+            x = self.rows.view(jnp.bfloat16) if self.rows.dtype == jnp.uint16 else self.rows
         elif self.codec.by_channel:
             x = dequantize(unpack(self.rows), self.headers)
         else:
@@ -137,7 +142,7 @@ class Pages:
     def put(self, ids: Int[Array, "..."], pages: Self) -> Self:
         """With `pages` stored at `ids`. An id past the pool's end stores nothing."""
         pools = (dataclasses.replace(x, recent=None) for x in (self, pages))
-        pool = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), *pools)
+        pool = jax.tree.map(lambda old, new: old.at[ids].set(like(new, old), mode="drop"), *pools)
         return dataclasses.replace(pool, recent=self.recent)
 
     @property
