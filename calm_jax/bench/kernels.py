@@ -14,6 +14,7 @@ from calm_jax.bench.timing import compare
 from calm_jax.compress.rounding import Format, round_to_nearest
 from calm_jax.kernels import vocabulary
 from calm_jax.kernels.attention.api import best_implementation, causal_attention
+from calm_jax.kernels.by_output import by_output_matmul
 from calm_jax.kernels.packed_matmul import LosslessCode, available_implementations, packed_matmul
 from calm_jax.weights.dfloat11 import Stream
 
@@ -87,7 +88,7 @@ def _packed_matmul(rows: int, side: int, dtype: DTypeLike, repeats: int) -> Rows
     matrix = np.asarray(jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16))
     weights = jax.device_put(
         {
-            "dense": matrix.astype(dtype),
+            "dense": np.ascontiguousarray(matrix.T, dtype),
             "lossless": LosslessCode.encode(matrix.view(np.uint16))[0],
             "4 bits": round_to_nearest(matrix, Format(4)).code,
             "dfloat11": Stream.encode([matrix.T]).split([(side, side)])[0],
@@ -97,7 +98,7 @@ def _packed_matmul(rows: int, side: int, dtype: DTypeLike, repeats: int) -> Rows
     def product(name: str, implementation: Any, x: Any, weights: dict[str, Any]) -> Any:
         if implementation:
             return packed_matmul(x, weights[name], implementation=implementation)
-        return x @ weights[name] if name == "dense" else weights[name].matmul(x)
+        return by_output_matmul(x, weights[name]) if name == "dense" else weights[name].matmul(x)
 
     tuned = available_implementations(jnp.dtype(dtype))[1:]
     forms = [("dense", ""), *((n, i) for n in ("lossless", "4 bits") for i in tuned)]

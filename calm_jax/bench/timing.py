@@ -27,13 +27,16 @@ def interleave(timers: Mapping[str, Timer], repeats: int) -> dict[str, dict[str,
 
 
 def compare(
-    programs: Mapping[str, Callable[..., Any]], arguments: tuple[Any, ...], repeats: int
+    programs: Mapping[str, Callable[..., Any]],
+    arguments: tuple[Any, ...],
+    repeats: int,
+    options: dict[str, Any] | None = None,
 ) -> dict[str, dict[str, float]]:
-    """Compiles each program, and interleaves them on the same arguments."""
+    """Compiles each program with these `options`, and interleaves them on the same arguments."""
     timers, results = {}, {}
     for name, program in programs.items():
         start = time.perf_counter()
-        compiled = jax.jit(program).lower(*arguments).compile()
+        compiled = jax.jit(program).lower(*arguments).compile(options)
         results[name] = {"compile_seconds": time.perf_counter() - start}
         if memory := compiled.memory_analysis():
             results[name]["temporary_bytes"] = memory.temp_size_in_bytes

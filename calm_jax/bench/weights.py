@@ -13,6 +13,7 @@ from calm_jax.cache.allocator import pages_for
 from calm_jax.cache.size import Room
 from calm_jax.core.trees import resident_bytes
 from calm_jax.decode import loop
+from calm_jax.decode.batch import compiler_options
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
 from calm_jax.models import Autoencoder, LanguageModel
@@ -59,7 +60,8 @@ def _at_batch(
         return loop.decode(model, state, slots, steps, False, rules=loop.Rules(Sampler(), ()))
 
     programs = {name: functools.partial(run, name) for name in models}
-    timed = compare(programs, (inputs, slots, steps), repeats)
+    options = compiler_options(next(iter(models.values())))
+    timed = compare(programs, (inputs, slots, steps), repeats, options)
     speeds = {n: batch * steps * m.block_size / timed[n]["seconds"] for n, m in models.items()}
     return [
         {

@@ -51,7 +51,7 @@ def _bucket(length: int) -> int:
     return -(-length // unit) * unit
 
 
-def _options(model: LanguageModel) -> dict[str, Any]:
+def compiler_options(model: LanguageModel) -> dict[str, Any]:
     """XLA:CPU makes one function, on one thread, of a loop that it mistakes for a small one."""
     if jax.default_backend() != "cpu" or resident_bytes(model) < _SMALL_MODEL:
         return {}
@@ -104,7 +104,9 @@ class Batch:
         nobody = np.zeros(self.room.slots, bool), np.full((self.room.slots, 2), NO_PAGE, np.int32)
         self._begin = _begin.lower(self._state, self._start, *nobody).compile()
         arguments = self._model, self._state, self._slots(), 0, False
-        self._decode = _decode.lower(*arguments, rules=self._rules).compile(_options(self._model))
+        self._decode = _decode.lower(*arguments, rules=self._rules).compile(
+            compiler_options(self._model)
+        )
 
     @property
     def cache_bytes(self) -> int:
