@@ -167,7 +167,7 @@ def _flips(effect: dict[str, Any], returned: Any) -> Iterator[list[str]]:
 
 
 def _times(done: list[Outcome]) -> Iterator[list[str]]:
-    yield ["Cell", "Latency p50, s", "p90", "p99", "Setting up, s", "Attempts at a time"]
+    yield ["Cell", "Latency p50, s", "p90", "p99", "Setting up, s", "Slots"]
     for outcome in done:
         latencies = (show_number(seconds, ".3g") for seconds in outcome.tree["latency"].values())
         setting_up, slots = outcome.record["compile_seconds"], outcome.record["slots"]
