@@ -133,6 +133,7 @@ def test_dfloat11_as_it_is_published_is_read(source, compressed, tmp_path):
     folder = shutil.copytree(compressed("dfloat11")[0], tmp_path / "published")
     tensors, config = read_tensors(folder), json.loads((folder / "config.json").read_text())
     (folder / MANIFEST).unlink()
+    del config["checksums_file"]
     layer = {name: tensors.pop(name) for name in list(tensors) if ".layers.1." in name}
     safetensors.numpy.save_file(tensors, folder / TENSORS)
     safetensors.numpy.save_file(layer, folder / "model_layers_1.safetensors")
