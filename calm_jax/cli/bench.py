@@ -150,7 +150,9 @@ def every(repeats: options.Repeats = 3, as_json: options.Json = False) -> None:
         command = [sys.executable, "-m", "calm_jax", "bench", *arguments]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
         if done.returncode == 0:
-            results[words] = json.loads(done.stdout) if as_json else print(done.stdout)
+            results[words] = json.loads(done.stdout) if as_json else done.stdout
+        if not as_json:
+            print(done.stdout)
     failed = [words for words in _EVERY if words not in results]
     summary = f"Failed: {'; '.join(failed)}" if failed else "All ran."
     report({"results": results, "failed": failed}, summary, as_json)

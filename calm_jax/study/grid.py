@@ -159,9 +159,9 @@ def _decodings(raw: dict[str, Any]) -> dict[str, Any]:
     given = raw.get("decoding") or {}
     if not isinstance(given, dict):
         raise InputError("decoding holds named settings, as in `warm: {temperature: 0.7}`.")
-    is_single = not any(isinstance(v, dict) or v is None for v in given.values())
-    is_single |= all(
-        k in Procedure().to_dict() and not isinstance(v, dict) for k, v in given.items()
+    keys = Procedure().to_dict()  # any other key without a value names the default settings
+    is_single = not any(
+        isinstance(v, dict) or (v is None and k not in keys) for k, v in given.items()
     )
     return {"plain": given} if is_single else _named(raw, "decoding", None)
 

@@ -1,4 +1,4 @@
-"""Reductions over `hidden @ table.T` that hold only a chunk of its columns at once.
+"""Reductions over `hidden @ table.T` that, for many rows, hold a chunk of its columns at once.
 
 Chunks cut the vocabulary and not the rows, so a batch that is split over devices stays split.
 """
