@@ -62,7 +62,7 @@ def load(
         sampling_steps: For a flow or diffusion head, in place of the number that it has stored.
         offload: Whether the backbone's layers stay in host memory, and are fetched for each use.
         for_decoding: Whether to lay the matrices out for generation, as the commands do. On a CPU
-            that doubles its speed, and transposes the model's arrays and so their gradients.
+            that speeds it up, and transposes the model's arrays and so their gradients.
     """
     folder, dtype = locate(path), compute_dtype(dtype)
     stored, tokenizer = read_stored(folder), Tokenizer.open(model_folder(folder))
