@@ -1,11 +1,11 @@
-# The budget leaves the dense model in float32, as on a CPU, little room for attempts.
+# Over an hour on a CPU. Beside the dense model in float32, the budget holds eight exact attempts.
 task: addition
 shots: 6  # a prompt long enough that KIVI's layout quantizes half of it
 max_new_tokens: 6
 questions: 32
 tuning_questions: 8
 memory: 550MiB
-deadline: 2.5
+deadline: 3.6
 attempts: 8
 max_attempts: 24
 batch_size: 8
