@@ -86,7 +86,7 @@ class Manifest(NamedTuple):
 
 def make_folder(folder: Path) -> None:
     if is_file(folder):
-        raise InputError(f"{folder} is a file. Give --out a folder.")
+        raise InputError(f"{folder} is a file, where a folder is needed.")
     if not is_remote(folder):  # a bucket has only objects
         folder.mkdir(parents=True, exist_ok=True)
 

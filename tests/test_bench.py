@@ -3,12 +3,19 @@ import json
 import jax
 import numpy as np
 import pytest
+import yaml
+from flax import nnx
 from helpers import SMALL_CALM, hugging_face_folder, python, reference
 
 import calm_jax
+from calm_jax.bench.inference import evaluation, generation
+from calm_jax.bench.models import Subject
 from calm_jax.bench.roofline import Cost, Roofline
 from calm_jax.bench.timing import interleave
+from calm_jax.config import from_dict
 from calm_jax.core.trees import named_arrays
+from calm_jax.decode.sampler import Sampler
+from calm_jax.models import TransformerConfig
 
 CALM = reference("energy-k2-gqa") / "calm"
 
@@ -47,8 +54,25 @@ def test_generation_varies_one_setting_at_a_time(calm, tmp_path):
     assert rows[1]["speedup"] == pytest.approx(rows[0]["seconds"] / rows[1]["seconds"])
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert "multiple of the block" in calm.refused("bench", "generate", CALM, "--context", 7)
+    assert ".png" in calm.refused("bench", "generate", CALM, "--plot", tmp_path)
     assert "holds" in calm.refused("bench", "generate", CALM, "--context", 10**6)
     assert "autoencoder" in calm.refused("bench", "generate", CALM.parent / "autoencoder")
+
+
+def test_the_least_costs_are_those_of_the_weights_that_each_step_meets():
+    sizes = "vocab_size: 50, backbone: {layers: 1, width: 16, feed_forward: 24, heads: 2}"
+    config = from_dict(TransformerConfig, yaml.safe_load(f"{{{sizes}}}"))
+    subject = Subject("token", config.build(dtype="float32", rngs=nnx.Rngs(0)).unstacked(), None)
+    layer, table, attending = 4 * 16 * 16 + 3 * 16 * 24, 16 * 50, 2 * 16
+    prompts = np.arange(2 * 8, dtype=np.int32).reshape(2, 8)
+    prompt, read, draw = generation(subject, prompts, 4, Sampler()).costs
+    assert prompt == (8 * 2 * (layer + 4 * attending), 4 * (layer + 3 * 16), 2)
+    cached = 2 * 10 * 2 * 16 * 4  # two sequences of ten positions, on average
+    assert read == (2 * 2 * (layer + 10 * attending), prompt.bytes + cached, 3)
+    assert draw == (2 * 2 * table, 4 * table, 4)
+    # Both samples share a position's state and logits, and each goes on for three tokens.
+    [scoring] = evaluation(subject, np.zeros((1, 12), np.int32), 2).costs
+    assert scoring.flops == 8 * (1 + 2 * 3) * 2 * (layer + 4 * attending + table)
 
 
 def test_evaluation_prints_its_conditions(calm):
@@ -59,8 +83,9 @@ def test_evaluation_prints_its_conditions(calm):
 
 def test_every_kernel_has_a_plain_rival(calm):
     rows = calm("bench", "kernels", "--rows", 4, "--width", 128, "--vocab-size", 50)["rows"]
-    firsts = {row["work"]: (row["form"], row["speedup"]) for row in reversed(rows)}
-    assert set(firsts.values()) == {("plain", 1), ("dense", 1), ("xla", 1)}
+    firsts = {row["work"]: row for row in reversed(rows)}
+    assert {row["form"] for row in firsts.values()} == {"plain", "dense", "xla"}
+    assert all(r["speedup"] == firsts[r["work"]]["seconds"] / r["seconds"] for r in rows)
     assert {"lossless xla", "4 bits xla", "dfloat11"} < {row["form"] for row in rows}
 
 

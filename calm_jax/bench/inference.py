@@ -118,7 +118,7 @@ def evaluation(subject: Subject, windows: np.ndarray, samples: int) -> Workload:
     compile_seconds = time.perf_counter() - start
     read, draw = _parts(model, window // 2, samples)
     depth = -(-ORDERS // model.block_size)
-    drawing = draw.flops * (1 if isinstance(model, Calm) else samples) * depth
+    drawing = draw.flops * (depth if isinstance(model, Calm) else 1 + samples * (depth - 1))
     each = read.flops * (1 + samples * (depth - 1)) + drawing
     cost = Cost(each * batch * window / model.block_size, read.bytes + draw.bytes)
     facts = {"model": subject.name, "batch_size": batch, "window": window, "samples": samples}

@@ -21,6 +21,8 @@ from calm_jax.weights.dfloat11 import Stream
 Rows = list[dict[str, Any]]
 
 _ON_CPU, _ELSEWHERE = (512, 2048), (8192, 8192)  # rows and width
+_MOST_HEADS = 8  # the plain attention stores each one's scores
+_COPIES = 8  # of a matrix on an accelerator, whose cache holds one and whose launch outlasts it
 
 
 def bench_kernels(
@@ -31,7 +33,7 @@ def bench_kernels(
     return [
         *_vocabulary(rows, width // 4, vocab, dtype, repeats),
         *(row for few in (1, 16) for row in _packed_matmul(few, width, dtype, repeats)),
-        *_causal_attention(rows, width // 128, dtype, repeats),
+        *_causal_attention(rows, min(width // 128, _MOST_HEADS), dtype, repeats),
     ]
 
 
@@ -100,17 +102,24 @@ def _packed_matmul(rows: int, side: int, dtype: DTypeLike, repeats: int) -> Rows
             return packed_matmul(x, weights[name], implementation=implementation)
         return by_output_matmul(x, weights[name]) if name == "dense" else weights[name].matmul(x)
 
+    def products(name: str, implementation: Any, x: Any, copies: list[Any]) -> Any:
+        return [product(name, implementation, x, weights) for weights in copies]
+
+    others = 0 if jax.default_backend() == "cpu" else _COPIES - 1
+    copies = [weights, *(jax.tree.map(jnp.copy, weights) for _ in range(others))]
+    sizes = {name: sum(a.nbytes for a in jax.tree.leaves(weights[name])) for name in weights}
     tuned = available_implementations(jnp.dtype(dtype))[1:]
     forms = [("dense", ""), *((n, i) for n in ("lossless", "4 bits") for i in tuned)]
     programs: Any = {
         f"{name} {implementation}".strip(): (
-            functools.partial(product, name, implementation),
-            Cost(2 * rows * side**2, sum(a.nbytes for a in jax.tree.leaves(weights[name]))),
+            functools.partial(products, name, implementation),
+            Cost(2 * rows * side**2, sizes[name], len(copies)),
         )
         for name, implementation in [*forms, ("dfloat11", "")]
     }
     x = jax.random.normal(jax.random.key(1), (rows, side), dtype)
-    return _against_first(f"product of {rows} rows", programs, (x, weights), dtype, repeats)
+    work = f"{len(copies)} × a product of {rows} rows"
+    return _against_first(work, programs, (x, copies), dtype, repeats)
 
 
 def _causal_attention(length: int, heads: int, dtype: DTypeLike, repeats: int) -> Rows:

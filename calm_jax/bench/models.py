@@ -14,6 +14,7 @@ from calm_jax.io.stored import Stored
 from calm_jax.layers.linear import INIT_STD, laid_out_for_decoding
 from calm_jax.models import Autoencoder
 from calm_jax.paths import as_path, is_file
+from calm_jax.progress import warn
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train.config import load_config, presets
 from calm_jax.train.plan import assumed_autoencoder
@@ -26,6 +27,8 @@ class Subject(NamedTuple):
 
     def tokens(self, rows: int, length: int, text: str | None, seed: int) -> np.ndarray:
         """Rows that start at different places in `text`, over and over, or else are random."""
+        if text is not None and self.tokenizer is None:
+            warn(f"{self.name} has no tokenizer, so it reads random tokens and not --prompt.")
         if text is None or self.tokenizer is None:
             rng = np.random.default_rng(seed)
             return rng.integers(self.model.config.vocab_size, size=(rows, length), dtype=np.int32)
@@ -46,16 +49,19 @@ def random_weights(template: Any, seed: int) -> Any:
     return jax.tree.map_with_path(fill, template)
 
 
-def open_subjects(names: Sequence[str], dtype: DTypeLike, seed: int) -> list[Subject]:
+def open_subjects(
+    names: Sequence[str], dtype: DTypeLike, seed: int, *, for_decoding: bool
+) -> list[Subject]:
     subjects = []
     for name in names:
         if name in presets() or is_file(as_path(name)):
             config = load_config(name).model
             template = Stored(config, assumed_autoencoder(config, name), {}).template(dtype)
-            model = laid_out_for_decoding(random_weights(template, seed))
+            model = random_weights(template, seed)
+            model = laid_out_for_decoding(model) if for_decoding else model
             subjects.append(Subject(name, place(model, dtype), None))
         else:
-            loaded = load(name, dtype=dtype, for_decoding=True)
+            loaded = load(name, dtype=dtype, for_decoding=for_decoding)
             subjects.append(Subject(name, loaded.model, loaded.tokenizer))
         if isinstance(subjects[-1].model, Autoencoder):
             raise InputError(f"{name} is an autoencoder, which continues nothing.")

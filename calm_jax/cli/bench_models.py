@@ -61,7 +61,10 @@ def generate(
     ] = None,
     temperature: Annotated[list[str] | None, Option(metavar="T,T", help="By default 1.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="EOS ends none.")] = 64,
-    candidates: options.Candidates = None,
+    candidates: Annotated[
+        int | None,
+        Option(metavar="N", help="CALM's draws below T = 1. By default 200."),
+    ] = None,
     prompt: Text = None,
     attempts: Annotated[
         bool, Option("--attempts", help="Give all sequences of a batch the same prompt.")
@@ -81,6 +84,8 @@ def generate(
     ]
     if not min(axes[0] + axes[1]):
         raise InputError("--batch-size and --context start at 1.")
+    if plot and not plot.lower().endswith(".png"):
+        raise InputError(f"--plot writes a PNG, so end {plot} in .png.")
     from calm_jax.bench.inference import generation
     from calm_jax.bench.models import open_subjects
     from calm_jax.bench.plot import plot_generation
@@ -92,7 +97,8 @@ def generate(
     from calm_jax.progress import progress
 
     precision, format = compute_dtype(dtype and dtype.value), CacheFormat.parse(kv)
-    subjects, first, rows = open_subjects(models, precision, seed), [a[0] for a in axes], []
+    subjects = open_subjects(models, precision, seed, for_decoding=True)
+    first, rows = [axis[0] for axis in axes], []
     points = [(*first[:n], x, *first[n + 1 :]) for n, axis in enumerate(axes) for x in axis]
     with progress("Timing", len(set(points))) as advance:
         for batch, length, warmth in dict.fromkeys(points):
@@ -103,14 +109,14 @@ def generate(
                 workloads.append(generation(one, prompts, max_new_tokens, sampler, kv=format))
             rows += measure(workloads, precision, repeats)
             advance(1)
-    if plot:
-        plot_generation(rows, as_path(plot))
     names = {"model": "Model", "batch_size": "Batch", "context": "Context", "temperature": "T"}
     names |= {"seconds_per_prompt": "ms/prompt", "seconds_per_token": "ms/token", **_SPEED}
     if any(row["fallback_rate"] for row in rows):
         names["fallback_rate"] = "Fell back"
     result = {**conditions(precision, repeats), "rows": rows}
     report(result, timings(f"{max_new_tokens} new tokens", result, names), as_json)
+    if plot:  # last, so that a failure to write it loses no figure
+        plot_generation(rows, as_path(plot))
 
 
 def evaluate(
@@ -134,7 +140,7 @@ def evaluate(
     precision = compute_dtype(dtype and dtype.value)
     workloads = [
         evaluation(subject, subject.tokens(batch_size, window + ORDERS, prompt, seed), samples)
-        for subject in open_subjects(models, precision, seed)
+        for subject in open_subjects(models, precision, seed, for_decoding=False)
     ]
     result = {**conditions(precision, repeats), "rows": measure(workloads, precision, repeats)}
     title = f"BrierLM of {batch_size} × {window} tokens with {samples} samples"

@@ -25,7 +25,7 @@ def timings(title: str, result: dict[str, Any], names: dict[str, str]) -> str:
     """A benchmark's conditions and rows. `names` has the heading of each column of its own."""
     lines = [[*names.values(), "ms", "Range", "Speed-up", "Of roofline", "Compiling, s"]]
     for row in result["rows"]:
-        times = (f"{1e3 * row[f'{end}seconds']:,.1f}" for end in ("", "min_", "max_"))
+        times = (f"{1e3 * row[f'{end}seconds']:,.2f}" for end in ("", "min_", "max_"))
         lines.append(
             [
                 *(_figure(key, row[key]) for key in names),
