@@ -1,5 +1,6 @@
 """Every way of cutting up a step gives the loss and gradients of one device."""
 
+import dataclasses
 import json
 
 import jax
@@ -11,9 +12,10 @@ from helpers import python, random_calm, relative_error
 from calm_jax import InputError, TransformerConfig
 from calm_jax.core.mesh import make_mesh, mesh_shape
 from calm_jax.core.sharding import shardings
-from calm_jax.core.trees import named_arrays
+from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.train import program
 from calm_jax.train.config import DataConfig, TrainConfig
+from calm_jax.train.optimizer import OptimizerConfig
 from calm_jax.train.step import loss_and_gradients
 from calm_jax.train.tasks import TASKS
 
@@ -60,6 +62,15 @@ def measure():
     task = TASKS["calm"](calm.config, autoencoder.config, 24, 3, "float32")
     state = program.fresh_state(task, config, autoencoder, None, make_mesh("fsdp=4,tensor=2"))
     shards = {name: x.addressable_shards[0].data.shape for name, x in named_arrays(state).items()}
+    config = dataclasses.replace(config, optimizer=OptimizerConfig(muon=True))
+    moved, before = [], jax.tree.map(np.array, named_arrays(calm))
+    for mesh in make_mesh("fsdp=4,tensor=2"), make_mesh("data=8"):
+        state = program.fresh_state(task, config, autoencoder, with_arrays(calm, before), mesh)
+        batch = np.random.default_rng(0).integers(99, size=(16, 24), dtype=np.int32)
+        state, _ = program.compile_step(task, config, state, mesh)(state, batch, np.int32(2000))
+        name = "backbone.layers.mlp.up.weight"
+        moved.append(np.asarray(named_arrays(state.model)[name]) - before[name])
+    results["muon"] = relative_error(*moved)
     print(json.dumps({"errors": results, "shards": shards}))
 
 
@@ -73,6 +84,10 @@ def measured():
 )
 def test_loss_and_gradients_of_one_device(measured, case):
     assert measured["errors"][case] < 1e-4
+
+
+def test_muon_orthogonalises_whole_matrices_and_not_their_shards(measured):
+    assert measured["errors"]["muon"] < 1e-3  # the update is a small difference of weights
 
 
 def test_the_state_is_created_in_shards(measured):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from calm_jax.cli import bench_models, bench_weights, options
+from calm_jax.cli import bench_learning, bench_models, bench_weights, options
 from calm_jax.cli.output import columns, report, timings
 from calm_jax.errors import InputError
 
@@ -26,6 +26,7 @@ app = typer.Typer(help="Time a part of calm-jax on this machine.", no_args_is_he
 app.command("train")(bench_models.train)
 app.command("generate")(bench_models.generate)
 app.command("eval")(bench_models.evaluate)
+app.command("learning")(bench_learning.command)
 app.command("weights")(bench_weights.command)
 
 

@@ -40,7 +40,11 @@ def command(
     ] = None,
     init: Annotated[
         str | None,
-        Option(metavar="MODEL", help="Fine-tune this model, whatever the preset's sizes."),
+        Option(
+            metavar="MODEL",
+            help="Fine-tune this model, whatever the preset's sizes. With --autoencoder, turn this "
+            "token model into a CALM model.",
+        ),
     ] = None,
     mix: Annotated[
         str | None, Option(metavar="W,W", help="A weight for each --data. By default its size.")
@@ -80,7 +84,7 @@ def command(
     from calm_jax.paths import as_path
     from calm_jax.progress import stderr
     from calm_jax.train.config import load_config
-    from calm_jax.train.inputs import model_defaults, open_data, read_model
+    from calm_jax.train.inputs import is_conversion, model_defaults, open_data, read_model
     from calm_jax.train.trainer import train
 
     flags = {
@@ -102,7 +106,8 @@ def command(
     mixture = open_data(data, weights, run, paths[0] or paths[1])
     frozen, start = (read_model(path, mixture) if path else None for path in paths)
     defaults = model_defaults(mixture, frozen)
-    resolved = load_config(config, changes, defaults=defaults, model=start and start.config)
+    given = start and (start.config.backbone if is_conversion(start, frozen) else start.config)
+    resolved = load_config(config, changes, defaults=defaults, model=given)
     result = train(
         resolved,
         mixture,

@@ -65,6 +65,7 @@ def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, win
 def calm_training_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
     """Causal attention reads half of the window on average."""
     head = config.head.training_flops(config.backbone.width, config.latent_size)
+    head += 2 * config.backbone.width * config.vocab_size * (config.token_loss > 0)
     return (
         3 * (_calm_trunk(config, window // 2) + head) + _encoder(autoencoder)
     ) / config.block_size

@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from calm_jax.cache import AnyCache, ExactCache
-from calm_jax.config import Config, Count
+from calm_jax.config import Config, Count, NonNegative
 from calm_jax.core.types import Posterior
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS, EnergyHeadConfig, HeadConfig
+from calm_jax.kernels import vocabulary
 from calm_jax.layers.backbone import Backbone
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import FAN_IN, FAN_OUT, Embedding, Linear
@@ -37,11 +38,17 @@ class CalmConfig(Config):
     packing: Packing = "documents"
     # What the backbone reads of a block: its tokens, the mean of its posterior, or both.
     input: Literal["discrete", "continuous", "sum"] = "discrete"
+    token_loss: NonNegative = 0.0  # the weight of a cross-entropy on the next block's first token
     backbone: BackboneConfig = dataclasses.field(default=BackboneConfig())
     head: HeadConfig = dataclasses.field(
         default=EnergyHeadConfig(),
         metadata={"kinds": HEADS, "remedy": " Another head needs its package installed."},
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.token_loss and self.input == "continuous":
+            raise InputError("input=continuous has no embedding to score with. Set token_loss=0.")
 
     def build(self, autoencoder: Autoencoder, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Calm":
         return Calm(self, autoencoder, dtype=dtype, rngs=rngs)
@@ -157,7 +164,7 @@ class Calm(nnx.Module):
         rows: Int[Array, "batch"] | None = None,
         remat: bool = False,
     ) -> Float[Array, "batch n-1"]:
-        """The head's loss on every block but the first.
+        """The head's loss, plus the `token_loss` if any, on every block but the first.
 
         Args:
             rows: These rows' numbers in a larger batch, so that cutting it up changes no draw.
@@ -167,7 +174,11 @@ class Calm(nnx.Module):
         hidden = self.backbone(self._embed(tokens, posterior), remat=remat)
         # The last block rides along unscored, so that a power-of-two length stays one.
         target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
-        return self.head.loss(hidden, target, key, rows=rows, remat=remat)[:, :-1]
+        losses = self.head.loss(hidden, target, key, rows=rows, remat=remat)
+        if weight := self.config.token_loss:
+            table, firsts = self.embedding.weight.as_table(), tokens[:, :: self.block_size]
+            losses += weight * vocabulary.cross_entropy(hidden, table, jnp.roll(firsts, -1, -1))
+        return losses[:, :-1]
 
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
         return self.backbone.empty_caches(batch, blocks, self.dtype)

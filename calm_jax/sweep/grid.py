@@ -106,7 +106,7 @@ def read_cells(
         labels = dict(zip(axes, point, strict=True))
         changes = fixed + [change for axis in axes for change in axes[axis][labels[axis]]]
         try:
-            cells.append(_cell(sweep, labels, changes, autoencoder))
+            cells.append(make_cell(sweep, labels, changes, autoencoder))
         except InputError as error:
             where = ", ".join(f"{axis}={label}" for axis, label in labels.items())
             raise InputError(f"At {where}: {error}") from None
@@ -176,7 +176,7 @@ def _same_key(first: str, second: str) -> bool:
     return bool(ours & theirs) and (one.endswith(other) or other.endswith(one))
 
 
-def _cell(
+def make_cell(
     sweep: dict[str, Any],
     labels: dict[str, str],
     changes: list[str],

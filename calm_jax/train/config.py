@@ -9,6 +9,7 @@ import yaml
 from calm_jax.config import Bound, Config, Count, Natural, flatten, from_dict, unknown_key
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS
+from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import MODELS, CalmConfig
 from calm_jax.paths import Path, as_path, is_file, stamp
 from calm_jax.train.optimizer import OptimizerConfig
@@ -80,7 +81,8 @@ def load_config(
 
     Args:
         defaults: For keys of the model that the config leaves out.
-        model: The config of a model to start from. It takes the place of a preset's.
+        model: The config of a model to start from. It takes the place of a preset's. That of a
+            backbone takes the place of a preset's backbone.
     """
     raw = _read(name, model)
     for override in overrides:
@@ -114,11 +116,14 @@ def _read(name: str, model: Config | None = None) -> dict[str, Any]:
         raw = _merge(_read(base, None if name in presets() else model), raw)
     if model is None:
         return raw
+    if isinstance(model, BackboneConfig):
+        given = {"model": {"backbone": model.to_dict()}}
+        return _merge(raw, given) if name in presets() else _merge(given, raw)
     own = raw.get("model")
     if isinstance(own, dict) and own.get("kind", model.kind) != model.kind:
         raise InputError(
             f"{name} trains a model of kind {own['kind']}, and --init is of kind {model.kind}. "
-            "The preset finetune suits any."
+            "The preset finetune suits any. To turn a token model into CALM, add --autoencoder."
         )
     # What was imported never saw documents end, and is taught to.
     start = {k: "documents" if k == "packing" else v for k, v in model.to_dict().items()}

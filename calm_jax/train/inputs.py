@@ -1,5 +1,6 @@
 """Opens what a run trains on, and checks that the pieces belong together."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from calm_jax.errors import InputError
 from calm_jax.io.load import model_folder, read_stored
 from calm_jax.io.run import PREPARED_PREFIX
 from calm_jax.io.stored import Stored, abstract_model
-from calm_jax.models import Autoencoder, AutoencoderConfig
+from calm_jax.models import Autoencoder, AutoencoderConfig, TransformerConfig
 from calm_jax.paths import Path, as_path
 from calm_jax.text import tfds
 from calm_jax.text.tokenizer import Tokenizer
@@ -51,7 +52,7 @@ class Start(NamedTuple):
     """The weights that a run is given, each as a float32 model on the host."""
 
     autoencoder: Autoencoder | None  # to freeze
-    model: Any  # to go on from, if any
+    model: Any  # to go on from or to convert, if any
 
 
 def read_model(path: Path, data: Mixture) -> Stored:
@@ -68,15 +69,21 @@ def model_defaults(data: Mixture, autoencoder: Stored | None) -> dict[str, Any]:
     }
 
 
+def is_conversion(init: Stored | None, autoencoder: Stored | None) -> bool:
+    """A token model that comes with an autoencoder is to become a CALM model."""
+    return bool(init and autoencoder and isinstance(init.config, TransformerConfig))
+
+
 def make_task(
     config: TrainConfig, data: Mixture, autoencoder: Stored | None, init: Stored | None
 ) -> tuple[Task, Start]:
     kind, tokenizer, dtype = config.model.kind, data.tokenizer, compute_dtype(config.dtype)
-    if init and autoencoder:
+    converts = is_conversion(init, autoencoder)
+    if init and autoencoder and not converts:
         raise InputError(
             "--init brings its own autoencoder, if it has one. Leave out --autoencoder."
         )
-    if not init and TASKS[kind].needs_autoencoder != (autoencoder is not None):
+    if (converts or not init) and TASKS[kind].needs_autoencoder != (autoencoder is not None):
         raise InputError(
             f"A model of kind {kind} takes no --autoencoder."
             if autoencoder
@@ -100,8 +107,11 @@ def make_task(
     task = TASKS[kind](config.model, frozen, config.data.window, tokenizer.pad, dtype)
     if not init:
         return task, Start(autoencoder and build(frozen, autoencoder), None)
+    source = dataclasses.replace(init.config, backbone=config.model.backbone) if converts else None
     try:
-        model = build(config.model, init)
+        model = build(source or config.model, init)
     except InputError as error:
         raise InputError(f"The config changes the shape of the model of --init: {error}") from None
+    if autoencoder:
+        return task, Start(build(frozen, autoencoder), model)
     return task, Start(model.autoencoder if frozen else None, model)

@@ -58,7 +58,8 @@ def calm_bytes(config: CalmConfig, share: Share) -> int:
     width = config.backbone.width
     kept = _backbone_activations(config.backbone, share)
     kept += config.head.training_activations(width, config.latent_size, share.remat)
-    activations = share.tokens / config.block_size * kept * share.itemsize
+    logits = 8 * min(CHUNK, config.vocab_size) * (config.token_loss > 0)
+    activations = share.tokens / config.block_size * (kept * share.itemsize + logits)
     head = config.head.parameters(width, config.latent_size)
     whole = _whole_table(config.vocab_size, width, share)
     return round(

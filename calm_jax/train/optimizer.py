@@ -1,6 +1,7 @@
-"""AdamW with clipping, and its learning-rate schedule."""
+"""AdamW or Muon with clipping, and the learning rate's schedule."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from calm_jax.config import Config, Count, Fraction, Natural, NonNegative, Positive
+from calm_jax.core.trees import name_of
+
+_NEWTON_SCHULZ_STEPS = 3  # each costs a tiny model a tenth of its gradient
+_ADAM_RMS = 0.2  # of a usual update, so that Muon can share Adam's rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,7 @@ class OptimizerConfig(Config):
     b2: Fraction = 0.95
     weight_decay: NonNegative = 0.1
     clip_norm: Positive = 1.0
+    muon: bool = False  # for the linear maps
 
     def learning_rate(self, updates_done: Any) -> jax.Array:
         step = updates_done + 1
@@ -37,12 +43,24 @@ class OptimizerConfig(Config):
 
     def build(self) -> optax.GradientTransformation:
         """Gives the direction of an update. The step scales it by `learning_rate`."""
+        adam = optax.scale_by_adam(self.b1, self.b2)
+        if self.muon:
+            adam = optax.partition({"adam": adam, "muon": _muon()}, _rules)
         # These names are part of the checkpoint format.
         return optax.named_chain(
             ("clip", optax.stateless(self._clip)),
-            ("adam", optax.scale_by_adam(self.b1, self.b2)),
+            ("adam", adam),
             ("decay", optax.add_decayed_weights(self.weight_decay, _is_matrix)),
         )
+
+    def flops(self, params: Any) -> int:
+        """Of the matrix products in one update. Adam has none."""
+        total = 0
+        for leaf, rule in zip(*map(jax.tree.leaves, (params, _rules(params))), strict=True):
+            if self.muon and rule == "muon":
+                short, long = sorted(leaf.shape[-2:])
+                total += math.prod(leaf.shape[:-2]) * 2 * short**2 * (2 * long + short)
+        return _NEWTON_SCHULZ_STEPS * total
 
     def _clip(self, grads: Any, _: Any) -> Any:
         """One factor, which fuses into Adam. Optax's division would be a pass of its own."""
@@ -52,3 +70,25 @@ class OptimizerConfig(Config):
 def _is_matrix(params: Any) -> Any:
     """Biases and the norms' scales do not decay."""
     return jax.tree.map_with_path(lambda path, _: "weight" in jax.tree_util.keystr(path), params)
+
+
+def _rules(params: Any) -> Any:
+    """A table of tokens is no linear map: most of its rows have no part in a step."""
+
+    def rule(path: Any, _: Any) -> str:
+        *owners, last = name_of(path).split(".")
+        return "muon" if last == "weight" and owners not in (["embedding"], ["output"]) else "adam"
+
+    return jax.tree.map_with_path(rule, params)
+
+
+def _muon() -> optax.GradientTransformation:
+    """Orthogonalises the momentum of each matrix, and of each layer in a stack of them."""
+    sides = optax.contrib.MuonDimensionNumbers(-2, -1)
+    return optax.chain(
+        optax.contrib.scale_by_muon(
+            ns_steps=_NEWTON_SCHULZ_STEPS,
+            weight_dimension_numbers=lambda updates: jax.tree.map(lambda _: sides, updates),
+        ),
+        optax.stateless_with_tree_map(lambda x, _: _ADAM_RMS * max(x.shape[-2:]) ** 0.5 * x),
+    )

@@ -21,6 +21,7 @@ from calm_jax.io.stored import abstract_model
 from calm_jax.models import AutoencoderConfig
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig, load_config
+from calm_jax.train.cost import step_flops
 from calm_jax.train.memory import Share
 from calm_jax.train.step import TrainState
 from calm_jax.train.tasks import TASKS, Task
@@ -127,7 +128,7 @@ class Planner:
     def report(self, spec: str | None, mfu: float, compile_step: bool) -> dict[str, Any]:
         config, chip, layout = self.config, self.topology.chip, self.suggest(spec)
         tokens = config.steps * config.data.batch_size * config.data.window
-        flops, used = tokens * self.task.training_flops, math.prod(layout.mesh.values())
+        flops, used = config.steps * step_flops(self.task, config), math.prod(layout.mesh.values())
         parts = layout.accumulate * used // layout.mesh["tensor"]
         result = {
             "parameters": count_elements(nnx.state(self.state.model, nnx.Param)),

@@ -41,8 +41,11 @@ def fresh_state(
 ) -> TrainState:
     """Each device makes, or is sent, only its own share."""
     places = shardings(mesh, state_shapes(task, config, autoencoder))
-    given = (autoencoder, None) if model is None else (None, jax.device_put(model, places.model))
-    return jax.jit(functools.partial(init_state, task, config), out_shardings=places)(*given)
+    if model is not None:
+        autoencoder = None if model.config.kind == config.model.kind else autoencoder
+        model = jax.device_put(model, shardings(mesh, model))
+    initial = jax.jit(functools.partial(init_state, task, config), out_shardings=places)
+    return initial(autoencoder, model)
 
 
 def abstract_batch(config: TrainConfig, mesh: Mesh) -> jax.ShapeDtypeStruct:

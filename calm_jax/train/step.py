@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import split_batch
+from calm_jax.models.convert import with_token_model
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.tasks import Loss, Task
 
@@ -26,8 +27,10 @@ def _keys(config: TrainConfig) -> Array:
 
 
 def init_state(task: Task, config: TrainConfig, autoencoder: Any, model: Any = None) -> TrainState:
-    """Around `model`, or else a fresh one."""
-    model = task.init(_keys(config)[0], autoencoder) if model is None else model
+    """Around `model`, or else a fresh one. With an autoencoder, `model` is one to convert."""
+    if model is None or autoencoder is not None:
+        fresh = task.init(_keys(config)[0], autoencoder)
+        model = fresh if model is None else with_token_model(fresh, model)
     moments = config.optimizer.build().init(nnx.state(model, nnx.Param))
     return TrainState(model, {"moments": moments, "skipped": jnp.int32(0)})
 

@@ -45,6 +45,9 @@ class Task(Protocol):
     needs_autoencoder: ClassVar[bool]
 
     @property
+    def autoencoder(self) -> AutoencoderConfig | None: ...
+
+    @property
     def packing(self) -> Packing: ...
 
     @property

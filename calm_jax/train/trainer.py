@@ -21,6 +21,7 @@ from calm_jax.paths import Path
 from calm_jax.progress import stderr, warn
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig
+from calm_jax.train.cost import step_flops
 from calm_jax.train.inputs import Start, make_task
 from calm_jax.train.metrics import read_metrics
 from calm_jax.train.monitor import Job, Monitor
@@ -139,6 +140,6 @@ def _summary(job: Job, step: int) -> dict[str, Any]:
         "loss": rows[-1]["loss"] if rows else None,
         "tokens": tokens,
         "tokens_per_second": float(np.median([row["tokens_per_second"] for row in rows] or [0])),
-        "train_flops": tokens * job.task.training_flops,
+        "train_flops": step * step_flops(job.task, job.config),
         "path": str(job.out),
     }

@@ -1,0 +1,108 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import SMALL_CALM, random_calm, random_transformer
+
+import calm_jax
+from calm_jax.core.trees import named_arrays, with_arrays
+from calm_jax.errors import InputError
+from calm_jax.io.run import read_run
+from calm_jax.models.convert import with_token_model
+from calm_jax.train.optimizer import OptimizerConfig
+
+TOKENS = np.random.default_rng(0).integers(96, size=(2, 16))
+SMALL_TOKEN = "width=32", "feed_forward=48", "layers=1", "window=64", "warmup=10", "lr=1e-2"
+
+
+def test_muon_moves_each_layers_singular_values_and_leaves_tables_to_adam():
+    params = nnx.state(random_transformer(), nnx.Param)
+
+    def direction(muon):
+        rule = OptimizerConfig(muon=muon, weight_decay=0).build()
+        return named_arrays(jax.jit(rule.update)(params, rule.init(params), params)[0])
+
+    muon, adam = direction(True), direction(False)
+    for name, gradient in named_arrays(params).items():
+        expected = adam[name]
+        if gradient.ndim == 3:
+            left, values, right = np.linalg.svd(np.asarray(gradient, float), full_matrices=False)
+            values /= np.linalg.norm(values, axis=-1, keepdims=True)
+            for _ in range(3):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            expected = 0.2 * max(gradient.shape[1:]) ** 0.5 * (left * values[:, None]) @ right
+        np.testing.assert_allclose(muon[name], expected, atol=1e-4, err_msg=name)
+
+
+def test_muons_flops_are_its_three_products():
+    params = {"embedding": {"weight": np.ones((9, 4))}, "up": {"weight": np.ones((2, 6, 4))}}
+    gram, square, back = 2 * 4 * 6 * 4, 2 * 4 * 4 * 4, 2 * 4 * 4 * 6
+    assert OptimizerConfig(muon=True).flops(params) == 3 * 2 * (gram + square + back)
+    assert OptimizerConfig().flops(params) == 0
+
+
+def test_the_token_loss_is_the_cross_entropy_of_the_next_blocks_first_token():
+    plain, guided = random_calm(), random_calm(token_loss=0.5)
+    loss = jax.jit(lambda model: model.loss(TOKENS, jax.random.key(0)))
+    logits = jax.jit(lambda model: model(TOKENS) @ model.embedding.weight.as_table().T)(plain)
+    chances = np.take_along_axis(jax.nn.softmax(logits[:, :-1]), TOKENS[:, 4::4, None], -1)
+    np.testing.assert_allclose(loss(guided) - loss(plain), -np.log(chances[..., 0]) / 2, atol=1e-4)
+    with pytest.raises(InputError, match="token_loss=0"):
+        random_calm(token_loss=0.5, input="continuous")
+
+
+def test_a_converted_model_reads_blocks_of_one_token_as_the_token_model_reads_tokens():
+    token_model = random_transformer()
+    arrays = named_arrays(token_model)
+    centred = arrays["embedding.weight"] - arrays["embedding.weight"].mean(-1, keepdims=True)
+    table = 0.3 * centred / centred.std(-1, keepdims=True)  # which a LayerNorm leaves as it is
+    token_model = with_arrays(token_model, arrays | {"embedding.weight": table})
+    like = random_calm()
+    config = dataclasses.replace(like.config, backbone=token_model.config.backbone)
+
+    @jax.jit
+    def states(token_model):
+        fresh = config.build(like.autoencoder, dtype="float32", rngs=nnx.Rngs(0))
+        model = with_token_model(fresh, token_model)
+        return model(jnp.repeat(TOKENS, 4, -1)), token_model(TOKENS)
+
+    np.testing.assert_allclose(*states(token_model), atol=1e-3)
+
+
+def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_run, tmp_path):
+    base, whole, parts = tmp_path / "base", tmp_path / "whole", tmp_path / "parts"
+    calm("train", "tiny-transformer", *SMALL_TOKEN, "steps=20", "--data", data, "--out", base)
+    recipe = "latent_size=8", "window=64", "blocks=1", "muon=true", "token_loss=1", "lr=1e-4"
+    command = "train", "tiny-calm", *recipe, "--init", base, "--autoencoder", autoencoder_run
+    command += "--data", data, "--out"
+    loss = calm(*command, whole, "steps=4")["loss"]
+    calm(*command, parts, "steps=2")
+    assert calm(*command, parts, "steps=4")["loss"] == loss
+    before, after = read_run(base).arrays, read_run(whole).arrays
+    for name in "embedding.weight", "backbone.layers.mlp.up.weight":
+        assert 0 < np.abs(after[name][: len(before[name])] - before[name]).max() < 1e-4
+    assert calm_jax.load(whole).model.block_size == 4
+    assert "shape" in calm.refused(*command, tmp_path / "other", "layers=3")
+
+
+def test_the_rivals_get_equal_flops(calm, data, tmp_path):
+    small = "width=32", "feed_forward=48", "window=64", "steps=4"
+    changes = [*SMALL_CALM[1:], "steps=30", "eval.max_windows=8", "--points", 2]
+    changes += [f"autoencoder.{c}" for c in small] + [f"token.{c}" for c in SMALL_TOKEN]
+    command = "bench", "learning", "--data", data, "--out", tmp_path
+    result = calm(*command, *changes)
+    ours, theirs = result["runs"]
+    assert theirs["step"] != ours["step"] == 30
+    one_step = theirs["train_flops"] / theirs["step"]
+    assert theirs["train_flops"] == pytest.approx(ours["train_flops"], abs=one_step / 2)
+    assert [point["step"] for point in ours["curve"]] == [0, 15, 30]
+    assert ours["curve"][-1]["train_flops"] == pytest.approx(ours["train_flops"])
+    assert 0 == ours["curve"][0]["seconds"] < ours["curve"][1]["seconds"] < ours["seconds"]
+    assert (tmp_path / "learning.png").read_bytes().startswith(b"\x89PNG")
+    status, table, _ = calm.run(*command, *changes)
+    assert status == 0
+    assert f"{result['autoencoder']['train_flops']:.2e}" in table.splitlines()[3]
+    assert "kinds" in calm.refused(*command, "--token", "tiny-calm")
