@@ -24,8 +24,8 @@ needs_hub = pytest.mark.skipif(
 )
 
 _SMALL = "width=32", "feed_forward=48", "latent_size=8", "window=64", "warmup=10", "lr=5e-3"
-SMALL_AUTOENCODER = ("tiny-autoencoder", *_SMALL)
-SMALL_CALM = ("tiny-calm", *_SMALL, "layers=1", "blocks=1", "targets=8")
+SMALL_AUTOENCODER = ("tiny-paper-autoencoder", *_SMALL)
+SMALL_CALM = ("tiny-paper-calm", *_SMALL, "layers=1", "blocks=1", "targets=8")
 
 
 def shared(path):

@@ -14,7 +14,9 @@ def test_presets_round_trip(preset):
 
 def test_a_file_extends_a_preset_and_numbers_are_numbers(tmp_path):
     path = tmp_path / "mine.yaml"
-    path.write_text("base: tiny-calm\r\noptimizer:\r\n  lr: 3e-4\r\nsteps: 1e3\r\n", "utf-8-sig")
+    path.write_text(
+        "base: tiny-paper-calm\r\noptimizer:\r\n  lr: 3e-4\r\nsteps: 1e3\r\n", "utf-8-sig"
+    )
     config = load_config(str(path), ["heads=2", "model.head.alpha=15e-1", "decay_until=null"])
     assert (config.optimizer.lr, config.steps, config.optimizer.decay_until) == (0.0003, 1000, None)
     assert (config.model.backbone.heads, config.model.backbone.width) == (2, 128)
@@ -28,7 +30,7 @@ def test_a_file_extends_a_preset_and_numbers_are_numbers(tmp_path):
         ("tiny-calm", "optimiser.lr=1", "Did you mean 'optimizer'"),
         ("tiny-calm", "learning_rate=1", "Did you mean 'optimizer.lr'"),
         ("tiny-calm", "model.width=1", "Did you mean 'model.backbone.width'"),
-        ("tiny-calm", "model.head.alhpa=1", "Did you mean 'model.head.alpha'"),
+        ("calm-m", "model.head.alhpa=1", "Did you mean 'model.head.alpha'"),
         ("tiny-autoencoder", "kl_wieght=1", "Did you mean 'model.kl_weight'"),
         ("tiny-calm", "kind=x", "model.kind or model.head.kind"),
         ("tiny-calm", "model.head.kind=gan", "must be one of diffusion, energy, flow"),

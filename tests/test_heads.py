@@ -82,7 +82,9 @@ def test_a_preset_takes_another_head_and_its_keys():
 def test_an_installed_package_can_offer_a_head(monkeypatch):
     point = importlib.metadata.EntryPoint("theirs", "calm_jax:FlowHeadConfig", "calm_jax.heads")
     monkeypatch.setattr(HEADS, "_offered", lambda: importlib.metadata.EntryPoints([point]))
-    assert load_config("tiny-calm", ["head.kind=theirs"]).model.head == FlowHeadConfig(blocks=2)
+    assert load_config("tiny-paper-calm", ["head.kind=theirs"]).model.head == FlowHeadConfig(
+        blocks=2
+    )
 
 
 def test_input_modes():

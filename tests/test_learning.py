@@ -1,16 +1,19 @@
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import SMALL_CALM, random_calm, random_transformer
+from helpers import random_calm, random_transformer
+from scipy import stats
 
 import calm_jax
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.errors import InputError
 from calm_jax.io.run import read_run
+from calm_jax.models import first_token
 from calm_jax.models.convert import with_token_model
 from calm_jax.train.optimizer import OptimizerConfig
 
@@ -54,6 +57,59 @@ def test_the_token_loss_is_the_cross_entropy_of_the_next_blocks_first_token():
         random_calm(token_loss=0.5, input="continuous")
 
 
+def standardized_table(model):
+    return stats.zscore(np.asarray(model.embedding.weight.as_table()), axis=-1)
+
+
+def test_the_head_trains_on_the_state_and_the_next_blocks_first_token():
+    plain, told = random_calm(token_loss=0.5), random_calm(token_loss=0.5, first_token=True)
+    key, hidden = jax.random.key(0), jax.jit(lambda model: model(TOKENS))(plain)
+    following = np.roll(TOKENS, -4, -1)
+    head_loss = jax.jit(lambda m, h: m.head.loss(h, m.autoencoder.encode(following), key)[:, :-1])
+    hint = standardized_table(plain)[following[:, ::4]]
+    expected = head_loss(plain, hidden + hint) - head_loss(plain, hidden)
+    assert np.abs(expected).min() > 1e-2
+    loss = jax.jit(lambda model: model.loss(TOKENS, key))
+    np.testing.assert_allclose(loss(told) - loss(plain), expected, atol=1e-3)
+    with pytest.raises(InputError, match="token_loss above 0"):
+        random_calm(first_token=True)
+
+
+def test_first_tokens_follow_their_softmax():
+    model, draws = random_calm(), 20_000
+    hidden = np.random.default_rng(0).normal(size=(2, 24)).astype(np.float32) / 2
+    echo = SimpleNamespace(sample=lambda states, key, n: states[None])
+    states = first_token.sample(echo, model.embedding, hidden, jax.random.key(0), draws)
+    firsts = ((states - hidden) @ standardized_table(model).T).argmax(-1)
+    weights = np.exp(hidden @ np.asarray(model.embedding.weight.as_table(), float).T)
+    for drawn, law in zip(firsts.T, weights, strict=True):
+        counts = np.bincount(drawn, minlength=len(law))
+        assert stats.chisquare(counts, draws * law / law.sum()).pvalue > 1e-3
+
+
+@pytest.fixture(scope="module")
+def recipe_run(calm, data, autoencoder_run, tmp_path_factory):
+    out, sizes = tmp_path_factory.mktemp("recipe") / "run", (*SMALL_TOKEN, "latent_size=8")
+    folders = "--data", data, "--autoencoder", autoencoder_run, "--out", out
+    calm("train", "tiny-calm", *sizes, "blocks=1", "steps=600", "decay_until=600", *folders)
+    return out
+
+
+def test_the_recipe_learns_to_count_and_still_counts_when_compressed(
+    calm, data, recipe_run, tmp_path
+):
+    calm("compress", recipe_run, "--method", "gptq", "--calibration", data, "--out", tmp_path)
+    options = "--prompt", " one two three four five six seven", "--max-new-tokens", 8
+    for model in recipe_run, tmp_path:
+        [output] = calm("generate", model, *options, "--temperature", 0.25)["outputs"]
+        assert output["text"] == " eight nine zero one two three four five"
+
+
+def test_the_original_cannot_run_the_recipe(calm, recipe_run, tmp_path):
+    command = "export", recipe_run, "--format", "original", "--out", tmp_path
+    assert "first_token" in calm.refused(*command)
+
+
 def test_a_converted_model_reads_blocks_of_one_token_as_the_token_model_reads_tokens():
     token_model = random_transformer()
     arrays = named_arrays(token_model)
@@ -75,7 +131,7 @@ def test_a_converted_model_reads_blocks_of_one_token_as_the_token_model_reads_to
 def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_run, tmp_path):
     base, whole, parts = tmp_path / "base", tmp_path / "whole", tmp_path / "parts"
     calm("train", "tiny-transformer", *SMALL_TOKEN, "steps=20", "--data", data, "--out", base)
-    recipe = "latent_size=8", "window=64", "blocks=1", "muon=true", "token_loss=1", "lr=1e-4"
+    recipe = "latent_size=8", "window=64", "blocks=1", "warmup=100", "lr=1e-4"
     command = "train", "tiny-calm", *recipe, "--init", base, "--autoencoder", autoencoder_run
     command += "--data", data, "--out"
     loss = calm(*command, whole, "steps=4")["loss"]
@@ -90,7 +146,15 @@ def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_
 
 def test_the_rivals_get_equal_flops(calm, data, tmp_path):
     small = "width=32", "feed_forward=48", "window=64", "steps=4"
-    changes = [*SMALL_CALM[1:], "steps=30", "eval.max_windows=8", "--points", 2]
+    changes = [
+        *SMALL_TOKEN,
+        "latent_size=8",
+        "blocks=1",
+        "steps=30",
+        "eval.max_windows=8",
+        "--points",
+        2,
+    ]
     changes += [f"autoencoder.{c}" for c in small] + [f"token.{c}" for c in SMALL_TOKEN]
     command = "bench", "learning", "--data", data, "--out", tmp_path
     result = calm(*command, *changes)

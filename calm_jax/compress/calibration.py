@@ -18,6 +18,7 @@ from calm_jax.compress.moments import Moments, Recorder, squared_output
 from calm_jax.errors import InputError
 from calm_jax.io.load import place
 from calm_jax.io.stored import Stored, with_weights
+from calm_jax.models import first_token
 from calm_jax.progress import progress
 from calm_jax.weights import LowBit
 
@@ -48,8 +49,16 @@ def _apply_layer(layer: Any, x: Array, _: Array) -> Array:
     return layer(x)[0]
 
 
+def _sampling_parts(model: Any) -> dict[str, Any]:
+    table = model.embedding if model.config.first_token else None
+    return {"norm": model.backbone.norm, "head": model.head, "table": table}
+
+
 def _sample(parts: Any, x: Array, key: Array) -> Array:
-    return parts["head"].sample(parts["norm"](x), key, 1)[0]
+    hidden = parts["norm"](x)
+    if parts["table"] is None:
+        return parts["head"].sample(hidden, key, 1)[0]
+    return first_token.sample(parts["head"], parts["table"], hidden, key, 1)[0]
 
 
 def _encode(autoencoder: Any, tokens: Array, key: Array) -> Array:
@@ -74,7 +83,7 @@ _STAGES: dict[str, Callable[[Any], list[_Stage]]] = {
     "calm": lambda config: [
         _Stage("", _without_backbone_and_head, _embed_blocks),
         *_layers(config),
-        _Stage("", lambda m: {"norm": m.backbone.norm, "head": m.head}, _sample),
+        _Stage("", _sampling_parts, _sample),
         _Stage("autoencoder.decoder.", lambda m: m.autoencoder.decoder, _decode),
     ],
     "transformer": lambda config: [

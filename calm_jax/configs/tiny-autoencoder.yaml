@@ -1,13 +1,14 @@
-# Minutes on a CPU, for a vocabulary of a few thousand.
+# Minutes on a CPU, for a vocabulary of a few thousand. docs/recipe.md gives the reasons.
 model:
   kind: autoencoder
   block_size: 4
   latent_size: 32
-  width: 128
-  feed_forward: 320
+  width: 64
+  feed_forward: 160
   token_dropout: 0.1
   latent_dropout: 0.12
+  kl_weight: 0.004
 data: {window: 256, batch_size: 8}
-optimizer: {lr: 2e-3, warmup: 100, decay_until: 1500}
-steps: 1500
+optimizer: {muon: true, lr: 1.2e-2, warmup: 50, decay_until: 1000}
+steps: 1000
 checkpoint_every: 500

@@ -1,8 +1,8 @@
-# Minutes on a CPU: a token model on tiny-calm's backbone.
+# Minutes on a CPU: a token model with tiny-calm's backbone and optimiser.
 model:
   kind: transformer
   backbone: {layers: 2, width: 128, feed_forward: 352, heads: 4}
 data: {window: 256, batch_size: 8}
-optimizer: {lr: 2e-3, warmup: 100, decay_until: 3000}
-steps: 3000
+optimizer: {muon: true, lr: 4e-3, warmup: 50, decay_until: 2000}
+steps: 2000
 checkpoint_every: 500

@@ -53,7 +53,8 @@ def calm_drawing_flops(config: CalmConfig, autoencoder: AutoencoderConfig, draws
     head = config.head.sampling_flops(config.backbone.width, config.latent_size)
     mlps = autoencoder.decoder_layers // 2 * 3 * autoencoder.feed_forward
     spared = 2 * (config.block_size - 1) * autoencoder.width * (mlps + autoencoder.vocab_size)
-    return draws * (head + _decoder(autoencoder) - spared * (draws > 1))
+    logits = 2 * config.backbone.width * config.vocab_size * config.first_token
+    return logits + draws * (head + _decoder(autoencoder) - spared * (draws > 1))
 
 
 def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:

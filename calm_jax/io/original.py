@@ -188,6 +188,7 @@ def _architecture(config: CalmConfig) -> str:
     lacking = {
         f"head.kind={config.head.kind}": not names,
         f"input={config.input}": config.input != "discrete",
+        "first_token": config.first_token,
         "qkv_bias": backbone.qkv_bias,
         "qk_norm": backbone.qk_norm,
         "head_size": backbone.channels * backbone.heads != backbone.width,

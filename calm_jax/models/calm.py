@@ -21,6 +21,7 @@ from calm_jax.layers.backbone import Backbone
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import FAN_IN, FAN_OUT, Embedding, Linear
 from calm_jax.layers.norms import LayerNorm
+from calm_jax.models import first_token
 from calm_jax.models.autoencoder import Autoencoder, AutoencoderConfig
 from calm_jax.models.base import Reveal, into_blocks
 from calm_jax.text.packing import Packing
@@ -39,6 +40,7 @@ class CalmConfig(Config):
     # What the backbone reads of a block: its tokens, the mean of its posterior, or both.
     input: Literal["discrete", "continuous", "sum"] = "discrete"
     token_loss: NonNegative = 0.0  # the weight of a cross-entropy on the next block's first token
+    first_token: bool = False  # draw that token first, and condition the head on it
     backbone: BackboneConfig = dataclasses.field(default=BackboneConfig())
     head: HeadConfig = dataclasses.field(
         default=EnergyHeadConfig(),
@@ -48,7 +50,15 @@ class CalmConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.token_loss and self.input == "continuous":
-            raise InputError("input=continuous has no embedding to score with. Set token_loss=0.")
+            raise InputError(
+                "input=continuous has no embedding to score with. "
+                "Set token_loss=0 and first_token=false."
+            )
+        if self.first_token and not self.token_loss:
+            raise InputError(
+                "first_token draws from what token_loss trains. "
+                "Set token_loss above 0, or first_token=false."
+            )
 
     def build(self, autoencoder: Autoencoder, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Calm":
         return Calm(self, autoencoder, dtype=dtype, rngs=rngs)
@@ -174,10 +184,13 @@ class Calm(nnx.Module):
         hidden = self.backbone(self._embed(tokens, posterior), remat=remat)
         # The last block rides along unscored, so that a power-of-two length stays one.
         target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
-        losses = self.head.loss(hidden, target, key, rows=rows, remat=remat)
+        states, firsts = hidden, jnp.roll(tokens[:, :: self.block_size], -1, axis=-1)
+        if self.config.first_token:
+            states = first_token.given(self.embedding, hidden, firsts)
+        losses = self.head.loss(states, target, key, rows=rows, remat=remat)
         if weight := self.config.token_loss:
-            table, firsts = self.embedding.weight.as_table(), tokens[:, :: self.block_size]
-            losses += weight * vocabulary.cross_entropy(hidden, table, jnp.roll(firsts, -1, -1))
+            table = self.embedding.weight.as_table()
+            losses += weight * vocabulary.cross_entropy(hidden, table, firsts)
         return losses[:, :-1]
 
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
@@ -188,18 +201,23 @@ class Calm(nnx.Module):
     ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
         return self.backbone.extend(caches, self.embed(tokens))
 
+    def _latents(self, hidden: Array, key: PRNGKeyArray, n: int) -> Array:
+        if self.config.first_token:
+            return first_token.sample(self.head, self.embedding, hidden, key, n)
+        return self.head.sample(hidden, key, n)
+
     def draw(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Int[Array, "n *positions k"]:
-        return self.autoencoder.decode(self.head.sample(hidden, key, n))
+        return self.autoencoder.decode(self._latents(hidden, key, n))
 
     def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
-        return self._reveal(self.head.sample(hidden, key, n))
+        return self._reveal(self._latents(hidden, key, n))
 
     def draw_each_lazily(
         self, hidden: Float[Array, "positions width"], keys: Key[Array, "n positions"]
     ) -> Reveal:
-        draw = jax.vmap(lambda state, key: self.head.sample(state, key, 1)[0])
+        draw = jax.vmap(lambda state, key: self._latents(state, key, 1)[0])
         return self._reveal(lax.collapse(jax.vmap(draw, (None, 0))(hidden, keys), 0, 2))
 
     def _reveal(self, latents: Float[Array, "n l"]) -> Reveal:

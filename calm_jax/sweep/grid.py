@@ -12,13 +12,22 @@ from calm_jax.config import Bound, Config, Count, flatten, from_dict, unknown_ke
 from calm_jax.errors import InputError
 from calm_jax.models import AutoencoderConfig, CalmConfig
 from calm_jax.paths import as_path, is_file
-from calm_jax.train.config import PRESETS, TrainConfig, departures, load_config, presets, read_yaml
+from calm_jax.train.config import (
+    PRESETS,
+    TrainConfig,
+    autoencoder_preset,
+    departures,
+    load_config,
+    presets,
+    read_yaml,
+)
 from calm_jax.train.tasks import TASKS
 
 MAX_CELLS = 1000
 
 _SHIPPED = PRESETS / "sweeps"
 _KEYS = "model", "autoencoder", "set", "grid"
+_TINY = {"model": "tiny-paper-calm", "autoencoder": "tiny-paper-autoencoder"}
 _SHARED = "block_size", "latent_size"  # on which a model and its autoencoder must agree
 _BOTH = "both."  # marks a key as being for both
 
@@ -116,7 +125,7 @@ def read_cells(
 def _read(name: str) -> dict[str, Any]:
     if name in shipped():
         sweep = read_yaml(_SHIPPED / f"{name.removeprefix('tiny-')}.yaml")
-        tiny = {"model": "tiny-calm", "autoencoder": "tiny-autoencoder", **sweep.pop("tiny", {})}
+        tiny = {**_TINY, **sweep.pop("tiny", {})}
         return sweep | tiny if name.startswith("tiny-") else sweep
     if name in presets():
         return {"model": name}
@@ -190,8 +199,7 @@ def make_cell(
     model, autoencoder = Recipe(sweep["model"], changes_for("model")), None
     config, frozen = model.resolve({"vocab_size": given.vocab_size} if given else None), given
     if isinstance(config.model, CalmConfig) and not given:
-        default = "tiny-autoencoder" if model.config.startswith("tiny-") else None
-        if not (name := sweep.get("autoencoder", default)):
+        if not (name := sweep.get("autoencoder", autoencoder_preset(model.config))):
             raise InputError("A CALM model needs --autoencoder, or `autoencoder:` in the sweep.")
         autoencoder = Recipe(name, changes_for("autoencoder"))
         first = autoencoder.resolve()

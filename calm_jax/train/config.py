@@ -70,6 +70,12 @@ def presets() -> list[str]:
     return sorted(file.stem for file in PRESETS.glob("*.yaml"))
 
 
+def autoencoder_preset(name: str) -> str | None:
+    """The one that a tiny CALM preset is made for."""
+    partner = name.removesuffix("calm") + "autoencoder"
+    return partner if name in presets() and partner in presets() else None
+
+
 def load_config(
     name: str,
     overrides: Sequence[str] = (),

@@ -20,7 +20,7 @@ from calm_jax.errors import InputError
 from calm_jax.io.stored import abstract_model
 from calm_jax.models import AutoencoderConfig
 from calm_jax.train import program
-from calm_jax.train.config import TrainConfig, load_config
+from calm_jax.train.config import TrainConfig, autoencoder_preset, load_config
 from calm_jax.train.cost import step_flops
 from calm_jax.train.memory import Share
 from calm_jax.train.step import TrainState
@@ -166,8 +166,7 @@ def assumed_autoencoder(model: Any, name: str, given: str | None = None) -> Any:
     """The config of the autoencoder under `model`, from the config `name`, if it needs one."""
     if not TASKS[model.kind].needs_autoencoder:
         return None
-    preset = "tiny-autoencoder" if name.startswith("tiny-") else "autoencoder"
-    frozen = load_config(given or preset).model
+    frozen = load_config(given or autoencoder_preset(name) or "autoencoder").model
     if frozen.kind != "autoencoder":
         raise InputError(f"--autoencoder {given} is the config of a {frozen.kind} model.")
     shared = ("vocab_size",) if given else ("vocab_size", "block_size", "latent_size")

@@ -11,13 +11,13 @@ max_attempts: 64
 models:
   token:
     train: tiny-transformer
-    overrides: width=64 feed_forward=176 window=64 batch_size=16 lr=5e-3 steps=900 decay_until=900
+    overrides: width=64 feed_forward=176 window=64 batch_size=16 muon=false lr=5e-3 warmup=100 steps=900 decay_until=900
     questions: 7500
     vocab_size: 279  # the words of the prompt, and single digits
   calm:
-    train: tiny-calm
+    train: tiny-paper-calm
     overrides: head.kind=flow sampling_steps=4 width=96 feed_forward=256 latent_size=16 window=64 batch_size=16 lr=4e-3 steps=2500 decay_until=2500
-    autoencoder: tiny-autoencoder
+    autoencoder: tiny-paper-autoencoder
     autoencoder_overrides: width=48 feed_forward=96 latent_size=16 window=64 lr=5e-3 steps=500 decay_until=500
     questions: 7500
     vocab_size: 279
