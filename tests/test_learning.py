@@ -1,7 +1,10 @@
 import dataclasses
+import functools
+import math
 from types import SimpleNamespace
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,12 +13,21 @@ from helpers import random_calm, random_transformer
 from scipy import stats
 
 import calm_jax
+from calm_jax.bench.models import random_weights
+from calm_jax.compress import calibration
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.errors import InputError
+from calm_jax.eval.flops import calm_drawing_flops, calm_inference_flops
 from calm_jax.io.run import read_run
+from calm_jax.io.stored import Stored
 from calm_jax.models import first_token
 from calm_jax.models.convert import with_token_model
+from calm_jax.models.decoding import ready_for_decoding
+from calm_jax.sweep.learning import rivals
+from calm_jax.train.config import load_config
+from calm_jax.train.cost import step_flops
 from calm_jax.train.optimizer import OptimizerConfig
+from calm_jax.train.tasks import TASKS
 
 TOKENS = np.random.default_rng(0).integers(96, size=(2, 16))
 SMALL_TOKEN = "width=32", "feed_forward=48", "layers=1", "window=64", "warmup=10", "lr=1e-2"
@@ -110,22 +122,32 @@ def test_the_original_cannot_run_the_recipe(calm, recipe_run, tmp_path):
     assert "first_token" in calm.refused(*command)
 
 
-def test_a_converted_model_reads_blocks_of_one_token_as_the_token_model_reads_tokens():
+def converted(token_model, **changes):
+    like = random_calm()
+    config = dataclasses.replace(like.config, backbone=token_model.config.backbone, **changes)
+    build = functools.partial(config.build, like.autoencoder, dtype="float32")
+    return jax.jit(lambda model: with_token_model(build(rngs=nnx.Rngs(0)), model))(token_model)
+
+
+def test_a_converted_model_predicts_after_blocks_of_one_token_as_the_token_model_does():
     token_model = random_transformer()
     arrays = named_arrays(token_model)
-    centred = arrays["embedding.weight"] - arrays["embedding.weight"].mean(-1, keepdims=True)
-    table = 0.3 * centred / centred.std(-1, keepdims=True)  # which a LayerNorm leaves as it is
+    table = 0.3 * standardized_table(token_model)  # which a LayerNorm leaves as it is
     token_model = with_arrays(token_model, arrays | {"embedding.weight": table})
-    like = random_calm()
-    config = dataclasses.replace(like.config, backbone=token_model.config.backbone)
+    model = converted(token_model, token_loss=1, tied=False)
+    states = jax.jit(lambda m: m(jnp.repeat(TOKENS, 4, -1)))(model)
+    logits = states @ model.first_tokens.weight.as_table()[:96].T
+    np.testing.assert_allclose(
+        logits, jax.jit(lambda m: m.logits(m(TOKENS)))(token_model), atol=1e-3
+    )
 
-    @jax.jit
-    def states(token_model):
-        fresh = config.build(like.autoencoder, dtype="float32", rngs=nnx.Rngs(0))
-        model = with_token_model(fresh, token_model)
-        return model(jnp.repeat(TOKENS, 4, -1)), token_model(TOKENS)
 
-    np.testing.assert_allclose(*states(token_model), atol=1e-3)
+def test_a_converted_model_weighs_each_token_four_times_the_one_before():
+    token_model = random_transformer()
+    table = np.asarray(token_model.embedding.weight.as_table())
+    mean = np.average(table[TOKENS.reshape(2, 4, 4)], axis=2, weights=[1, 4, 16, 64])
+    inputs = converted(token_model).embed(TOKENS)
+    np.testing.assert_allclose(stats.zscore(inputs, -1), stats.zscore(mean, -1), atol=1e-4)
 
 
 def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_run, tmp_path):
@@ -138,10 +160,90 @@ def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_
     calm(*command, parts, "steps=2")
     assert calm(*command, parts, "steps=4")["loss"] == loss
     before, after = read_run(base).arrays, read_run(whole).arrays
-    for name in "embedding.weight", "backbone.layers.mlp.up.weight":
+    for name in "embedding.weight", "output.weight", "backbone.layers.mlp.up.weight":
         assert 0 < np.abs(after[name][: len(before[name])] - before[name]).max() < 1e-4
     assert calm_jax.load(whole).model.block_size == 4
     assert "shape" in calm.refused(*command, tmp_path / "other", "layers=3")
+    assert "make CALM" in calm.refused("train", "tiny-autoencoder", *command[7:], tmp_path / "no")
+    calm("compress", whole, "--method", "awq", "--calibration", data, "--out", tmp_path / "small")
+    assert calm("generate", tmp_path / "small", "--prompt", " one")["outputs"]
+
+
+def test_calibration_draws_latents_as_the_model_does():
+    model, key = random_calm(token_loss=1, first_token=True, tied=False), jax.random.key(0)
+    x = np.random.default_rng(0).normal(size=(2, 5, 24)).astype(np.float32)
+    latents = calibration._sample(calibration._sampling_parts(model), x, key)
+    tokens = model.draw(model.backbone.norm(x), key, 1)[0]
+    np.testing.assert_array_equal(model.autoencoder.decode(latents), tokens)
+
+
+def multiplied(jaxpr):
+    """The FLOPs of the matrix products that a program runs."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            inner = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+            total += 2 * inner * equation.outvars[0].aval.size
+        parts = jax.extend.core.jaxprs_in_params(equation.params)
+        total += equation.params.get("length", 1) * sum(map(multiplied, parts))
+    return total
+
+
+def tiny(name, *changes):
+    return load_config(name, changes, defaults={"vocab_size": 2048})
+
+
+@pytest.mark.parametrize("changes", [(), ("solver=midpoint",), ("head.kind=diffusion",)])
+def test_a_draws_flops_are_those_of_the_program_that_decodes(changes):
+    config, frozen = tiny("tiny-calm", *changes).model, tiny("tiny-autoencoder").model
+    plain = random_weights(Stored(config, frozen, {}).template("float32"), 0)
+    ready, hidden = ready_for_decoding(plain), np.ones(128, np.float32)
+
+    def draw(model):
+        return model.draw(hidden, jax.random.key(0), 1)
+
+    assert multiplied(jax.make_jaxpr(draw)(ready).jaxpr) == calm_drawing_flops(config, frozen, 1)
+    latents = jax.jit(lambda model: model.head.sample(hidden, jax.random.key(0), 2))
+    np.testing.assert_allclose(latents(ready), latents(plain), atol=1e-4)
+
+
+def test_the_recipe_costs_no_more_than_the_papers():
+    inference, training = {}, {}
+    for name in "tiny", "tiny-paper":
+        config, frozen = tiny(f"{name}-calm"), tiny(f"{name}-autoencoder").model
+        task = TASKS["calm"](config.model, frozen, 256, 0, "float32")
+        inference[name] = calm_inference_flops(config.model, frozen, 256)
+        training[name] = config.steps * step_flops(task, config)
+    assert inference["tiny"] <= 1.1 * inference["tiny-paper"]
+    assert training["tiny"] <= training["tiny-paper"]
+
+
+def test_a_steps_flops_include_the_softmax_and_muon():
+    def flops(*changes):
+        config, frozen = tiny("tiny-calm", *changes), tiny("tiny-autoencoder").model
+        return step_flops(TASKS["calm"](config.model, frozen, 256, 0, "float32"), config)
+
+    blocks, softmax = 8 * 256 // 4, 2 * 128 * 2048
+    assert flops() - flops("token_loss=0", "first_token=false") == 3 * blocks * softmax
+    muon = flops() - flops("muon=false")
+    assert flops("batch_size=16") == 2 * flops() - muon < 2 * flops()
+
+
+def test_the_rivals_share_their_window_dtype_and_kind_of_schedule():
+    configs = {"calm": "tiny-calm", "autoencoder": "tiny-autoencoder", "token": "tiny-transformer"}
+    pair = functools.partial(rivals, configs, seeds=[3], points=1, vocab_size=2048)
+    for cell in pair(["steps=500", "window=64", "dtype=bfloat16"]):
+        config = cell.model.resolve()
+        assert config.optimizer.decay_until == config.steps < 1000
+        assert (config.data.window, config.dtype, config.seed) == (64, "bfloat16", 3)
+    for change, cause in (
+        ("seed=1", "--seeds"),
+        ("token.steps=7", "FLOPs"),
+        ("token.window=8", "Both"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            pair([change])
 
 
 def test_the_rivals_get_equal_flops(calm, data, tmp_path):
@@ -155,7 +257,7 @@ def test_the_rivals_get_equal_flops(calm, data, tmp_path):
         "--points",
         2,
     ]
-    changes += [f"autoencoder.{c}" for c in small] + [f"token.{c}" for c in SMALL_TOKEN]
+    changes += [f"autoencoder.{c}" for c in small] + [f"token.{c}" for c in SMALL_TOKEN[:3]]
     command = "bench", "learning", "--data", data, "--out", tmp_path
     result = calm(*command, *changes)
     ours, theirs = result["runs"]

@@ -35,7 +35,7 @@ def _parts(model: Any, context: int, draws: int) -> tuple[Cost, Cost]:
         drawing = flops.calm_drawing_flops(config, coder.config, draws)
         inputs = model.backbone, getattr(model, "compressor", ())
         outputs: Any = model.head, coder.decoder, coder.embedding
-        outputs += (model.embedding,) if config.first_token else ()
+        outputs += (model.first_tokens,) if config.first_token else ()
     else:
         drawing = 2 * config.backbone.width * config.vocab_size
         reading = flops.transformer_flops(config, context) - drawing

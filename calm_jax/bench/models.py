@@ -11,8 +11,9 @@ from calm_jax.core.trees import name_of
 from calm_jax.errors import InputError
 from calm_jax.io.load import load, place
 from calm_jax.io.stored import Stored
-from calm_jax.layers.linear import INIT_STD, laid_out_for_decoding
+from calm_jax.layers.linear import INIT_STD
 from calm_jax.models import Autoencoder
+from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.paths import as_path, is_file
 from calm_jax.progress import warn
 from calm_jax.text.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ def open_subjects(
             config = load_config(name).model
             template = Stored(config, assumed_autoencoder(config, name), {}).template(dtype)
             model = random_weights(template, seed)
-            model = laid_out_for_decoding(model) if for_decoding else model
+            model = ready_for_decoding(model) if for_decoding else model
             subjects.append(Subject(name, place(model, dtype), None))
         else:
             loaded = load(name, dtype=dtype, for_decoding=for_decoding)

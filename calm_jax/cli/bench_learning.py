@@ -30,7 +30,9 @@ def command(
         ),
     ] = None,
     calm: Annotated[str, Option(metavar="CONFIG", help="It sets the FLOPs.")] = "tiny-calm",
-    autoencoder: Annotated[str, Option(metavar="CONFIG")] = "tiny-autoencoder",
+    autoencoder: Annotated[
+        str | None, Option(metavar="CONFIG", help="By default the tiny one that suits --calm.")
+    ] = None,
     token: Annotated[str, Option(metavar="CONFIG")] = "tiny-transformer",
     seeds: Annotated[list[str] | None, Option(metavar="N,N", help="By default 0.")] = None,
     points: Annotated[int, Option(min=1, max=100, metavar="N", help="Scores on a curve.")] = 5,
@@ -44,7 +46,9 @@ def command(
     from calm_jax.paths import as_path
     from calm_jax.sweep.learning import compare, rivals
     from calm_jax.sweep.run import Sweep
+    from calm_jax.train.config import autoencoder_preset
 
+    autoencoder = autoencoder or autoencoder_preset(calm) or "tiny-autoencoder"
     corpus = Mixture.open([data])
     configs = {"calm": calm, "autoencoder": autoencoder, "token": token}
     vocab_size = corpus.tokenizer.vocab_size

@@ -106,7 +106,9 @@ def command(
     mixture = open_data(data, weights, run, paths[0] or paths[1])
     frozen, start = (read_model(path, mixture) if path else None for path in paths)
     defaults = model_defaults(mixture, frozen)
-    given = start and (start.config.backbone if is_conversion(start, frozen) else start.config)
+    given = start and start.config
+    if given and is_conversion(start, frozen):
+        given, defaults["tied"] = given.backbone, given.tied
     resolved = load_config(config, changes, defaults=defaults, model=given)
     result = train(
         resolved,

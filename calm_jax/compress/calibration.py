@@ -50,7 +50,7 @@ def _apply_layer(layer: Any, x: Array, _: Array) -> Array:
 
 
 def _sampling_parts(model: Any) -> dict[str, Any]:
-    table = model.embedding if model.config.first_token else None
+    table = model.first_tokens if model.config.first_token else None
     return {"norm": model.backbone.norm, "head": model.head, "table": table}
 
 

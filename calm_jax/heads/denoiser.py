@@ -1,13 +1,15 @@
 """What the flow and diffusion heads share: their network, and their draws in training."""
 
 import abc
+import copy
 import dataclasses
-from typing import Annotated
+from typing import Annotated, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax.config import Bound, Count
@@ -25,18 +27,26 @@ _FREQUENCIES = (10_000.0 ** -(np.arange(128) / 128)).astype(np.float32)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DenoiserConfig(HeadConfig):
+    outputs: ClassVar[int] = 1  # for each of the latent's dimensions
+
     blocks: Count = 4
     samples: Count = 8  # replicas of each state in training
 
     @property
     @abc.abstractmethod
+    def times(self) -> np.ndarray:
+        """Those at which a draw runs the network, with a row for each step."""
+
+    @property
     def evaluations(self) -> int:
         """How often one draw runs the network."""
+        return self.times.size
 
     def _pass_flops(self, width: int, latent_size: int) -> int:
-        return 2 * ((5 * self.blocks + 2) * width**2 + 2 * latent_size * width)
+        return 2 * ((5 * self.blocks + 2) * width**2 + (1 + self.outputs) * latent_size * width)
 
     def sampling_flops(self, width: int, latent_size: int) -> int:
+        """Without the embeddings of `times`, which a model loaded for decoding has stored."""
         return 2 * width**2 + self.evaluations * self._pass_flops(width, latent_size)
 
     def training_flops(self, width: int, latent_size: int) -> int:
@@ -62,6 +72,8 @@ class Block(nnx.Module):
 class Denoiser(nnx.Module):
     """An MLP on a noisy latent, whose norms are modulated by the time and the backbone's state."""
 
+    _schedule: nnx.Variable[Array] | None = None
+
     def __init__(
         self, blocks: int, width: int, latent_size: int, outputs: int, *, rngs: nnx.Rngs
     ) -> None:
@@ -73,6 +85,23 @@ class Denoiser(nnx.Module):
         self.out_modulation = Linear(width, 2 * width, std=0.0, rngs=rngs)
         self.out = Linear(width, outputs, std=0.0, rngs=rngs)
 
+    def embed(self, time: ArrayLike, dtype: DTypeLike) -> Float[Array, "... width"]:
+        angles = jnp.asarray(time, jnp.float32)[..., None] * _FREQUENCIES
+        waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1).astype(dtype)
+        return self.time_out(jax.nn.silu(self.time_in(waves)))
+
+    def schedule(self, times: np.ndarray, dtype: DTypeLike) -> Float[Array, "... width"]:
+        """The embeddings of the sampler's `times`."""
+        if self._schedule is None:
+            return self.embed(times, dtype)
+        return self._schedule[...].astype(dtype)
+
+    def with_schedule(self, times: np.ndarray, dtype: DTypeLike) -> Self:
+        """A copy that stores them, since they are the same for every block."""
+        net = copy.copy(self)
+        net._schedule = nnx.Variable(jax.jit(lambda net: net.embed(times, dtype))(self))
+        return net
+
     def __call__(
         self,
         latents: Float[Array, "*#positions l"],
@@ -82,10 +111,18 @@ class Denoiser(nnx.Module):
         remat: bool = False,
     ) -> Float[Array, "*positions outputs"]:
         """`state` is `state_in` of the backbone's, which every step and replica shares."""
-        angles = jnp.asarray(time, jnp.float32)[..., None] * _FREQUENCIES
-        waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1).astype(state.dtype)
-        y = jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(waves))) + state)
-        x = self.latent_in(latents.astype(state.dtype))
+        return self.given(latents, self.embed(time, state.dtype) + state, remat=remat)
+
+    def given(
+        self,
+        latents: Float[Array, "*#positions l"],
+        condition: Float[Array, "*#positions width"],
+        *,
+        remat: bool = False,
+    ) -> Float[Array, "*positions outputs"]:
+        """The same, where `condition` is the sum of the embedded time and the state."""
+        y = jax.nn.silu(condition)
+        x = self.latent_in(latents.astype(y.dtype))
         apply = jax.checkpoint(Block.__call__) if remat else Block.__call__
         for block in self.blocks:
             x = apply(block, x, y)

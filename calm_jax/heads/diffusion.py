@@ -29,6 +29,7 @@ class DiffusionHeadConfig(DenoiserConfig):
     """
 
     kind: ClassVar[str] = "diffusion"
+    outputs: ClassVar[int] = 2  # the noise and the variance
 
     sampling_steps: Annotated[int, Bound(lambda n: 2 <= n <= TIMES, f"between 2 and {TIMES}")] = 100
     clip: Positive | None = 10.0
@@ -37,8 +38,8 @@ class DiffusionHeadConfig(DenoiserConfig):
         return DiffusionHead(self, width, latent_size, rngs=rngs)
 
     @property
-    def evaluations(self) -> int:
-        return self.sampling_steps
+    def times(self) -> np.ndarray:
+        return _schedule(self.sampling_steps).time
 
 
 class _Step(NamedTuple):
@@ -96,9 +97,9 @@ class DiffusionHead(nnx.Module):
         self.net = Denoiser(config.blocks, width, latent_size, 2 * latent_size, rngs=rngs)
 
     def _predict(
-        self, x: Array, at: _Step, state: Array, remat: bool = False
+        self, x: Array, at: _Step, condition: Array, remat: bool = False
     ) -> tuple[Array, Array]:
-        noise, v = jnp.split(self.net(x, at.time[..., 0], state, remat=remat), 2, axis=-1)
+        noise, v = jnp.split(self.net.given(x, condition, remat=remat), 2, axis=-1)
         return noise, (v + 1) / 2 * at.most_log_variance + (1 - v) / 2 * at.least_log_variance
 
     def __call__(
@@ -107,18 +108,18 @@ class DiffusionHead(nnx.Module):
         """Ancestral sampling from `noise(0)`, where step i = 1, 2, … adds `noise(i)`."""
         state, count = self.net.state_in(hidden), self.config.sampling_steps
 
-        def step(x: Array, inputs: tuple[Any, _Step]) -> tuple[Array, None]:
-            number, at = inputs
-            predicted, log_variance = self._predict(x, at, state)
+        def step(x: Array, inputs: tuple[Any, _Step, Array]) -> tuple[Array, None]:
+            number, at, times = inputs
+            predicted, log_variance = self._predict(x, at, times[0] + state)
             if clip := self.config.clip:
                 slack = clip * at.signal
                 predicted = jnp.clip(predicted, (x - slack) / at.spread, (x + slack) / at.spread)
             added = jnp.where(at.time > 0, jnp.exp(log_variance / 2) * noise(number), 0)
             return at.keep * x - at.remove * predicted + added, None
 
-        return lax.scan(step, noise(0), (count - np.arange(count), _schedule(count)), reverse=True)[
-            0
-        ]
+        embedded = self.net.schedule(self.config.times, state.dtype)
+        steps = count - np.arange(count), _schedule(count), embedded
+        return lax.scan(step, noise(0), steps, reverse=True)[0]
 
     def sample(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
@@ -132,7 +133,8 @@ class DiffusionHead(nnx.Module):
         """The loss with its random draws given. The variational term trains the variance alone."""
         at = _Step(*(jnp.asarray(column)[time] for column in _schedule(TIMES)))
         x = at.signal * latents + at.spread * noise
-        predicted, log_variance = self._predict(x, at, self.net.state_in(hidden), remat)
+        condition = self.net.embed(at.time[..., 0], hidden.dtype) + self.net.state_in(hidden)
+        predicted, log_variance = self._predict(x, at, condition, remat)
         gap = at.remove * (noise - lax.stop_gradient(predicted))  # our mean, less the true one
         excess = log_variance - at.least_log_variance
         kl = (excess - 1 + jnp.exp(-excess) + gap**2 * jnp.exp(-log_variance)) / 2

@@ -1,7 +1,7 @@
 """The flow-matching head: a learnt velocity carries noise to a latent vector."""
 
 import dataclasses
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,15 @@ class FlowHeadConfig(DenoiserConfig):
         return FlowHead(self, width, latent_size, rngs=rngs)
 
     @property
-    def evaluations(self) -> int:
-        return self.sampling_steps * (2 if self.solver == "midpoint" else 1)
+    def times(self) -> np.ndarray:
+        count = self.sampling_steps
+        within = [0, 0.5 / count] if self.solver == "midpoint" else [0]
+        starts = (np.arange(count) / count).astype(np.float32)
+        return _whole_time(starts[:, None] + np.array(within, np.float32))
 
 
-def _whole_time(tau: Array | np.ndarray) -> Array:
-    return jnp.asarray(tau * np.float32(TIMES)).astype(jnp.int32)
+def _whole_time(tau: Any) -> Any:
+    return (tau * np.float32(TIMES)).astype(np.int32)
 
 
 class FlowHead(nnx.Module):
@@ -54,16 +57,14 @@ class FlowHead(nnx.Module):
     ) -> Float[Array, "*n_positions l"]:
         """The latents that standard normal `noise` flows to."""
         state, count = self.net.state_in(hidden), self.config.sampling_steps
-        starts = (np.arange(count) / count).astype(np.float32)
 
-        def step(x: Array, times: tuple[Array, Array]) -> tuple[Array, None]:
-            velocity = self.net(x, times[0], state)
+        def step(x: Array, times: Array) -> tuple[Array, None]:
+            velocity = self.net.given(x, times[0] + state)
             if self.config.solver == "midpoint":
-                velocity = self.net(x + velocity / (2 * count), times[1], state)
+                velocity = self.net.given(x + velocity / (2 * count), times[1] + state)
             return x + velocity / count, None
 
-        times = _whole_time(starts), _whole_time(starts + np.float32(0.5 / count))
-        return lax.scan(step, noise, times)[0]
+        return lax.scan(step, noise, self.net.schedule(self.config.times, state.dtype))[0]
 
     def sample(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int

@@ -16,7 +16,7 @@ from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.io import compressed, dfloat11, huggingface, llama, original, run
 from calm_jax.io.stored import Stored
-from calm_jax.layers.linear import laid_out_for_decoding
+from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.paths import Path, PathLike, as_path, is_file
 from calm_jax.storage import read_json
 from calm_jax.text import hub
@@ -62,7 +62,8 @@ def load(
         sampling_steps: For a flow or diffusion head, in place of the number that it has stored.
         offload: Whether the backbone's layers stay in host memory, and are fetched for each use.
         for_decoding: Whether to lay the matrices out for generation, as the commands do. On a CPU
-            that speeds it up, and transposes the model's arrays and so their gradients.
+            that speeds it up, and transposes the model's arrays and so their gradients. A flow or
+            diffusion head stores the embeddings of its sampler's times.
     """
     folder, dtype = locate(path), compute_dtype(dtype)
     stored, tokenizer = read_stored(folder), Tokenizer.open(model_folder(folder))
@@ -78,7 +79,7 @@ def load(
         head = dataclasses.replace(config.head, sampling_steps=sampling_steps)
         config = dataclasses.replace(config, head=head)
     model = stored._replace(config=config).model(dtype)
-    model = laid_out_for_decoding(model) if for_decoding else model
+    model = ready_for_decoding(model) if for_decoding else model
     placed = _place_offloaded(model, dtype) if offload else place(model, dtype)
     return Loaded(placed, tokenizer, stored.window)
 

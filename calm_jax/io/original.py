@@ -189,6 +189,7 @@ def _architecture(config: CalmConfig) -> str:
         f"head.kind={config.head.kind}": not names,
         f"input={config.input}": config.input != "discrete",
         "first_token": config.first_token,
+        "tied=false": config.has_output,
         "qkv_bias": backbone.qkv_bias,
         "qk_norm": backbone.qk_norm,
         "head_size": backbone.channels * backbone.heads != backbone.width,

@@ -41,6 +41,7 @@ class CalmConfig(Config):
     input: Literal["discrete", "continuous", "sum"] = "discrete"
     token_loss: NonNegative = 0.0  # the weight of a cross-entropy on the next block's first token
     first_token: bool = False  # draw that token first, and condition the head on it
+    tied: bool = True  # that token is scored through the embedding, and not a table of its own
     backbone: BackboneConfig = dataclasses.field(default=BackboneConfig())
     head: HeadConfig = dataclasses.field(
         default=EnergyHeadConfig(),
@@ -59,6 +60,10 @@ class CalmConfig(Config):
                 "first_token draws from what token_loss trains. "
                 "Set token_loss above 0, or first_token=false."
             )
+
+    @property
+    def has_output(self) -> bool:
+        return self.token_loss > 0 and not self.tied
 
     def build(self, autoencoder: Autoencoder, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Calm":
         return Calm(self, autoencoder, dtype=dtype, rngs=rngs)
@@ -125,6 +130,8 @@ class Calm(nnx.Module):
             self.projector = Projector(config.latent_size, width, rngs=rngs)
         self.backbone = Backbone(config.backbone, rngs=rngs)
         self.head = config.head.build(width, config.latent_size, rngs=rngs)
+        if config.has_output:
+            self.output = Embedding(config.vocab_size, width, dtype=dtype, rngs=rngs)
         self.autoencoder: Autoencoder = jax.tree.map(
             lambda variable: Frozen(
                 variable.get_value(), logical_axes=getattr(variable, "logical_axes", ())
@@ -144,6 +151,11 @@ class Calm(nnx.Module):
     @property
     def packing(self) -> Packing:
         return self.config.packing
+
+    @property
+    def first_tokens(self) -> Embedding:
+        """The table through which a state scores the next block's first token."""
+        return self.output if self.config.has_output else self.embedding
 
     def embed(self, tokens: Int[Array, "*batch n*k"]) -> Float[Array, "*batch n width"]:
         """The backbone's input for each block."""
@@ -186,10 +198,10 @@ class Calm(nnx.Module):
         target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
         states, firsts = hidden, jnp.roll(tokens[:, :: self.block_size], -1, axis=-1)
         if self.config.first_token:
-            states = first_token.given(self.embedding, hidden, firsts)
+            states = first_token.given(self.first_tokens, hidden, firsts)
         losses = self.head.loss(states, target, key, rows=rows, remat=remat)
         if weight := self.config.token_loss:
-            table = self.embedding.weight.as_table()
+            table = self.first_tokens.weight.as_table()
             losses += weight * vocabulary.cross_entropy(hidden, table, firsts)
         return losses[:, :-1]
 
@@ -203,7 +215,7 @@ class Calm(nnx.Module):
 
     def _latents(self, hidden: Array, key: PRNGKeyArray, n: int) -> Array:
         if self.config.first_token:
-            return first_token.sample(self.head, self.embedding, hidden, key, n)
+            return first_token.sample(self.head, self.first_tokens, hidden, key, n)
         return self.head.sample(hidden, key, n)
 
     def draw(

@@ -12,16 +12,21 @@ _FADING = 0.25  # a token's share of its block's input, against that of the next
 
 
 def with_token_model(calm: Calm, token_model: Transformer) -> Calm:
-    """`calm` with the backbone and the embedding of `token_model`, and its own head."""
+    """`calm` with the backbone and the tables of `token_model`, and its own head."""
     ours, theirs = named_arrays(calm), named_arrays(token_model)
     taken = {name: array for name, array in theirs.items() if name.startswith("backbone.")}
     if calm.config.input != "continuous":
         table, rows = theirs["embedding.weight"], calm.config.vocab_size
-        # CALM needs a row for padding, which a token model may lack.
-        lacking = [(0, max(rows - len(table), 0)), (0, 0)]
-        taken["embedding.weight"] = jnp.pad(table[:rows], lacking, mode="mean")
+        taken["embedding.weight"] = _with_rows(table, rows)
         taken |= _averaging_compressor(table, calm.block_size)
+        if calm.config.has_output:
+            taken["output.weight"] = _with_rows(theirs.get("output.weight", table), rows)
     return with_arrays(calm, ours | taken)
+
+
+def _with_rows(table: Float[Array, "vocab width"], rows: int) -> Float[Array, "rows width"]:
+    """CALM needs a row for padding, which a token model may lack."""
+    return jnp.pad(table[:rows], [(0, max(rows - len(table), 0)), (0, 0)], mode="mean")
 
 
 def _averaging_compressor(table: Float[Array, "vocab width"], size: int) -> dict[str, Array]:

@@ -40,11 +40,13 @@ def rivals(
 
     Args:
         configs: Those of "calm", "autoencoder" and "token". All seeds share one autoencoder.
-        overrides: As in a sweep. `token.KEY` is for the token model, and `eval.KEY` for both.
+        overrides: As in a sweep. `token.KEY` is for the token model.
     """
-    sizes, scoring = {"vocab_size": vocab_size}, [c for c in overrides if c.startswith("eval.")]
+    sizes = {"vocab_size": vocab_size}
+    for change in overrides:
+        _refuse_derived(change.partition("=")[0].strip())
     ours = [change for change in overrides if not change.startswith(_TOKEN)]
-    theirs = [c.removeprefix(_TOKEN) for c in overrides if c.startswith(_TOKEN)] + scoring
+    theirs = [change.removeprefix(_TOKEN) for change in overrides if change.startswith(_TOKEN)]
 
     def cell(name: str, changes: list[str], seed: int = 0) -> Cell:
         sweep = {"model": configs[name], "autoencoder": configs["autoencoder"]}
@@ -55,19 +57,38 @@ def rivals(
         every = -(-steps // points)
         return [f"valid_every={every}", *_CURVE]
 
-    calm, token = (Recipe(configs[name], ()).resolve().model.kind for name in ("calm", "token"))
-    if (calm, token) != ("calm", "transformer"):
+    preset, other = (Recipe(configs[name], ()).resolve() for name in ("calm", "token"))
+    if (kinds := (preset.model.kind, other.model.kind)) != ("calm", "transformer"):
         raise InputError(
-            f"--calm and --token must be of the kinds calm and transformer, not {calm} and {token}."
+            "--calm and --token must be of the kinds calm and transformer, "
+            f"not {' and '.join(kinds)}."
         )
     first = cell("calm", ours)
     assert first.autoencoder
-    config, rival = first.model.resolve(sizes), cell("token", theirs).model.resolve(sizes)
+    config = first.model.resolve(sizes)
+    shared = [f"data.window={config.data.window}", f"dtype={config.dtype or ''}"]
+    theirs = shared + [change for change in ours if change.startswith("eval.")] + theirs
     budget = config.steps * _flops(config, first.autoencoder.resolve(sizes).model)
-    steps = max(round(budget / _flops(rival, None)), 1)
-    length = [f"steps={steps}"] + [f"decay_until={steps}"] * bool(rival.optimizer.decay_until)
-    changes = {"calm": watched(config.steps) + ours, "token": watched(steps) + theirs + length}
+    steps = max(round(budget / _flops(cell("token", theirs).model.resolve(sizes), None)), 1)
+    changes = {
+        "calm": watched(config.steps) + _lasting(config.steps, preset) + ours,
+        "token": watched(steps) + _lasting(steps, other) + theirs,
+    }
     return [cell(name, changes[name], seed) for seed in seeds for name in changes]
+
+
+def _refuse_derived(key: str) -> None:
+    if key.removeprefix(_TOKEN) == "seed":
+        raise InputError(f"Use --seeds in place of {key}.")
+    if key == "token.steps":
+        raise InputError("The token model's steps follow from CALM's FLOPs. Set steps.")
+    if key.startswith(_TOKEN) and key.rpartition(".")[2] in ("window", "dtype"):
+        raise InputError(f"Both models have CALM's {key.rpartition('.')[2]}. Leave out {key}.")
+
+
+def _lasting(steps: int, preset: TrainConfig) -> list[str]:
+    """A rate that decays does so until the last step, in both models."""
+    return [f"steps={steps}"] + [f"decay_until={steps}"] * bool(preset.optimizer.decay_until)
 
 
 def _seconds(run: Path, steps: Sequence[int]) -> np.ndarray:

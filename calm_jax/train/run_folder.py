@@ -73,7 +73,7 @@ def open_run(out: Path, config: TrainConfig, data: Mixture, start: Start) -> int
         if changes := _changes(stored, manifest):
             raise InputError(
                 f"{out} holds another run: {'; '.join(changes)}. "
-                "Repeat its settings to resume it, or choose another --out."
+                f"Repeat its settings, which {out / CONFIG} holds, or choose another --out."
             )
         if step >= config.steps:
             return step
