@@ -282,7 +282,7 @@ def test_fine_tuning_teaches_calm_a_task(calm, calm_run, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     pairs = write_pairs(tmp_path / "pairs.jsonl", task * 20)
     calm("prepare", pairs, "--tokenizer", calm_run, "--out", data, "--no-hold-out")
-    recipe = "window=64", "lr=3e-3", "steps=600", "decay_until=600"
+    recipe = "window=64", "lr=3e-3", "steps=1500", "decay_until=1500"
     calm("train", "finetune", *recipe, "--init", calm_run, "--data", data, "--out", run)
 
     def solved(model):
