@@ -94,7 +94,8 @@ class DiffusionHead(nnx.Module):
         self, config: DiffusionHeadConfig, width: int, latent_size: int, *, rngs: nnx.Rngs
     ) -> None:
         self.config, self.latent_size = config, latent_size
-        self.net = Denoiser(config.blocks, width, latent_size, 2 * latent_size, rngs=rngs)
+        outputs = config.outputs * latent_size
+        self.net = Denoiser(config.blocks, width, latent_size, outputs, rngs=rngs)
 
     def _predict(
         self, x: Array, at: _Step, condition: Array, remat: bool = False

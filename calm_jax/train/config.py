@@ -122,19 +122,21 @@ def _read(name: str, model: Config | None = None) -> dict[str, Any]:
         raw = _merge(_read(base, None if name in presets() else model), raw)
     if model is None:
         return raw
-    own, converts = raw.get("model"), isinstance(model, BackboneConfig)
-    given = "transformer" if converts else model.kind
-    kind = own.get("kind", given) if isinstance(own, dict) else given
-    if converts and kind == "calm":
-        backbone = {"model": {"backbone": model.to_dict()}}
-        return _merge(raw, backbone) if name in presets() else _merge(backbone, raw)
-    if converts:
-        raise InputError(f"A token model and --autoencoder make CALM, which {name} does not train.")
-    if kind != given:
-        hint = " To turn it into CALM, add --autoencoder."
+    own = raw.get("model")
+    kind = own.get("kind") if isinstance(own, dict) else None
+    if isinstance(model, BackboneConfig):
+        if kind != "calm":
+            raise InputError(
+                f"A token model and --autoencoder make CALM, which {name} does not train."
+            )
+        given = {"model": {"backbone": model.to_dict()}}
+        return _merge(raw, given) if name in presets() else _merge(given, raw)
+    if kind not in (None, model.kind):
+        converts = (model.kind, kind) == ("transformer", "calm")
+        hint = " To turn it into CALM, add --autoencoder." if converts else ""
         raise InputError(
-            f"{name} trains a model of kind {kind}, and --init is of kind {given}. "
-            f"The preset finetune suits any.{hint * ((given, kind) == ('transformer', 'calm'))}"
+            f"{name} trains a model of kind {kind}, and --init is of kind {model.kind}. "
+            f"The preset finetune suits any.{hint}"
         )
     # What was imported never saw documents end, and is taught to.
     start = {k: "documents" if k == "packing" else v for k, v in model.to_dict().items()}
