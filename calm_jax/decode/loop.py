@@ -1,6 +1,7 @@
 """The generation loop, as pure functions of a model, a pool of pages, token arrays and keys."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +14,15 @@ from calm_jax.cache.branches import Trunk
 from calm_jax.cache.formats import LayerFormat
 from calm_jax.cache.paged import NO_PAGE, Pool, Unsealed, paginate, seal, sharded
 from calm_jax.cache.size import CacheCapacity, CacheShape
-from calm_jax.core.sharding import constrain, split_batch
+from calm_jax.core.mesh import target_device
+from calm_jax.core.sharding import constrain, shards, split_batch
 from calm_jax.decode.sampler import Sampler
 from calm_jax.kernels.paged_attention.pages import PAGE, Pages
 from calm_jax.models import LanguageModel
 
 MAX_STEPS = PAGE  # of one call of `decode`, which seals a page only at its start
+
+_CPU_DRAWS = 16
 
 
 class LoopRules(NamedTuple):
@@ -167,6 +171,17 @@ def _sealed(pool: Pool, slots: Slots) -> Pool:
     )
 
 
+def _each_slot(function: Callable[[Any], Any], rows: tuple[Array, Array]) -> Any:
+    """A draw's arrays span the vocabulary, and may outweigh its cache. A CPU takes a few."""
+    is_split = shards(jax.sharding.get_abstract_mesh(), "batch") > 1
+    if (count := len(rows[0])) <= _CPU_DRAWS or is_split or target_device().platform != "cpu":
+        return jax.vmap(function)(rows)
+    turns = -(-count // _CPU_DRAWS)
+    places = jnp.arange(turns * -(-count // turns)).clip(max=count - 1).reshape(turns, -1)
+    drawn = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[places], rows))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], drawn)
+
+
 def decode(
     model: LanguageModel,
     state: State,
@@ -185,7 +200,7 @@ def decode(
 
     def draw(hidden: Array, step: Array | int) -> Any:
         step_keys = jax.vmap(jax.random.fold_in)(keys, slots.drawn + step)
-        return jax.vmap(lambda *both: rules.sampler(model, *both))(hidden, step_keys)
+        return _each_slot(lambda both: rules.sampler(model, *both), (hidden, step_keys))
 
     def turn(carry: Any) -> Any:
         state, draws, counts, active, step = carry
