@@ -67,7 +67,7 @@ class Scripted:
         return ended, running
 
 
-def launch(_, cell, settings, model, folder, edition=None):
+def launch(_, cell, model, folder, edition=None):
     """Takes the place of a process that runs the model at `model`."""
     engine = Scripted(model.name, **json.loads((model / "config.json").read_text()))
 
@@ -76,5 +76,5 @@ def launch(_, cell, settings, model, folder, edition=None):
         return [-float(text) for text in texts]
 
     verifier = verify if cell.verifies else None
-    task = settings.open_task()
-    return CellRun(cell, settings, task, engine, folder, verifier, engine.clock).run()
+    task = cell.open_task(edition)
+    return CellRun(cell, task, engine, folder, verifier, engine.clock).run()

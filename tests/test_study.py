@@ -17,6 +17,7 @@ from calm_jax.answers.stats.intervals import percentile
 from calm_jax.errors import InputError
 from calm_jax.study.fitting import Infeasible, fit_memory
 from calm_jax.study.grid import read_study
+from calm_jax.study.plots import best_by_budget
 from calm_jax.study.report import write_report
 from calm_jax.study.results import Results
 from calm_jax.study.run import StudyFolder
@@ -145,7 +146,7 @@ def test_verifying_counts_against_the_deadline(tmp_path):
     assert_near(verified, 1 - 0.7**2)
 
 
-def test_a_batch_that_would_end_too_late_is_halved(tmp_path):
+def test_a_batch_that_would_end_too_late_is_made_smaller(tmp_path):
     [cell] = study(tmp_path, {"a": {"seconds": 0, "per_slot": 0.25}}, questions=5).outcomes
     assert cell.record["slots"] == 5
     assert cell.tree["attempts_per_question"] == [5, 5]
@@ -244,11 +245,11 @@ def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
     lines = (json.dumps({"question": f"{n} {markup}", "gold": "7"}) for n in range(12))
     (tmp_path / "task.jsonl").write_text("\n".join(lines))
 
-    def launch(job, cell, settings, model, folder, edition):
+    def launch(job, cell, model, folder, edition):
         script = {"rate": cell.kv == "exact", "text": markup + " #### {}"}
         (own := tmp_path / cell.kv).mkdir()
         (own / "config.json").write_text(json.dumps(script))
-        return scripted.launch(job, cell, settings, own, folder)
+        return scripted.launch(job, cell, own, folder)
 
     sizes = {"questions": 8, "tuning_questions": 4, "models": {"=<u>$x": "a"}}
     results = study(tmp_path, {"a": {}}, launch=launch, task="task.jsonl", kv="exact,k2v2", **sizes)
@@ -272,6 +273,11 @@ def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
         ("dedline=3", "Did you mean 'deadline'"),
         ("memory=null", "needs a budget and a deadline"),
         ("memory=lots", "Cannot read memory"),
+        ("deadline=1,soon", "deadline"),
+        ("deadline=[]", "one value, or a list"),
+        ("cases=a,b", "holds named changes"),
+        ("cases.a.questions=5", "All cases share"),
+        ("cases.a.memry=5", "Did you mean 'memory'"),
         ("weights=int4", "Cannot read the weights"),
         ("weights=gptq4", "need `calibration`"),
         ("kv=k5v2", "2, 3, 4 or 8 bits"),
@@ -307,11 +313,11 @@ CAUSED = {
 def test_the_split_names_the_cause_of_a_loss_and_adds_up(tmp_path, case):
     dense, compressed, selectors = CAUSED[case]
 
-    def launch(job, cell, settings, model, *rest):
+    def launch(job, cell, model, *rest):
         script = dense if cell.labels["kv"] == "exact" else compressed
         (folder := tmp_path / cell.labels["kv"]).mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(script))
-        return scripted.launch(job, cell, settings, folder, *rest)
+        return scripted.launch(job, cell, folder, *rest)
 
     results = study(tmp_path, {"a": {}}, launch=launch, kv="exact,k4v2", selectors=selectors)
     report = write_report(results, as_path(tmp_path / "out"))
@@ -328,3 +334,52 @@ def test_a_cap_that_binds_before_the_budget_is_named(tmp_path, cap):
     results = study(tmp_path, {"a": {}}, questions=5, **({cap: 2} if cap else {}))
     said = results.recommendation()["sentence"]
     assert f"the limit was {cap}" in said if cap else "the limit was" not in said
+
+
+def counting(names):
+    def launch(job, cell, *rest):
+        names.append(cell.name)
+        return scripted.launch(job, cell, *rest)
+
+    return launch
+
+
+def test_budgets_share_a_run_only_where_it_equals_their_own(tmp_path):
+    scripts = {"a": {"weights": 500, "seconds": 0.25}, "b": {"seconds": 0, "per_slot": 0.2}}
+    sizes = {"questions": 6, "tuning_questions": 4, "selectors": "majority,learned"}
+    budgets, ran = {"memory": [1000, 1050, 800], "deadline": [0.4, 2, 1.1]}, []
+    together = study(tmp_path, scripts, launch=counting(ran), **sizes | budgets)
+    assert len(ran) < len(together.outcomes) / 1.5
+    assert sum("shared_from" in o.record for o in together.outcomes) + len(ran) == 18
+
+    def facts(outcome):
+        if not outcome.figures:
+            return outcome.record["status"]
+        own = "system", "counted_at", "latency"
+        attempts = [{k: v for k, v in row.items() if k not in own} for row in rows(outcome)]
+        return attempts, round(outcome.tree["seconds"], 6), outcome.record["selector"]
+
+    for budget in together.budgets:
+        (folder := tmp_path / budget.name).mkdir()
+        limits = {"memory": budget.settings.memory, "deadline": budget.settings.deadline}
+        alone = study(folder, scripts, **sizes | limits)
+        assert [*map(facts, budget.outcomes)] == [*map(facts, alone.outcomes)], budget.name
+
+
+def test_each_case_gets_its_own_answer_and_a_place_on_the_map(tmp_path):
+    def launch(job, cell, model, *rest):
+        return scripted.launch(job, cell, tmp_path / {"exact": "a", "k4v2": "b"}[cell.kv], *rest)
+
+    scripts = {"a": {"rate": 0.95, "weights": 900}, "b": {"rate": 0.2, "weights": 300}}
+    cases = {"roomy": None, "tight": {"memory": 600}, "alone": {"kv": "k4v2", "deadline": 3}}
+    options = {"models": ["a"], "kv": "exact,k4v2", "cases": cases, "questions": 60}
+    results = study(tmp_path, scripts, launch=launch, **options)
+    report = write_report(results, as_path(tmp_path / "out"))
+    alone, roomy, tight = (budget["recommendation"] for budget in report["budgets"])
+    assert roomy["cell"] == "roomy/resources/a/dense/exact/plain"
+    assert "is not shown to pay" in roomy["sentence"] and "ompression" not in alone["sentence"]
+    assert "paid, because dense weights and an exact cache cannot keep" in tight["sentence"]
+    best = {limits: o.cell.kv for limits, o in best_by_budget(results.outcomes).items()}
+    assert best == {(1000, 2): "exact", (600, 2): "k4v2", (1000, 3): "k4v2"}
+    assert tight["sentence"] in Path(report["report"]).read_text()
+    assert (tmp_path / "out" / "map.png").exists()

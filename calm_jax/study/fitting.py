@@ -1,18 +1,23 @@
 """How many attempts a cell runs at a time: as many as its memory and its deadline allow."""
 
 import bisect
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.cache.size import show_bytes
 from calm_jax.errors import InputError
-from calm_jax.study.question import CellRules, QuestionRun
+from calm_jax.study.question import COUNTED_AT, CellRules, QuestionRun
 from calm_jax.study.settings import Procedure
 from calm_jax.study.strategies import Engine, independent
+from calm_jax.text.columns import Row
+
+PROBES = 3  # tuning questions that a number of slots is timed on
+SHARE_OF_DEADLINE = 0.8  # the rest is for slower questions
 
 _TRIALS = 5  # each compiles
 _CLOSE_ENOUGH = 1.1
-_SHARE_OF_DEADLINE = 0.8  # the rest is for slower questions
+_PATIENCE = 4  # deadlines that a trial may take
 
 
 class Infeasible(InputError):
@@ -66,16 +71,33 @@ def warm_up(engine: Engine, question: Question) -> None:
     engine.advance(1, until_one_ends=False)
 
 
-def fit_deadline(engine: Engine, rules: CellRules, questions: Sequence[Question]) -> None:
-    """Halves the slots until half of a full batch ends well in time, at each of `questions`."""
+def seconds_for_half(rows: Iterable[Row], slots: int) -> float:
+    """Until half of a question's first batch had counted."""
+    times = sorted(row.get(COUNTED_AT, math.inf) for row in rows if row["attempt"] < slots)
+    return times[(slots - 1) // 2] if 2 * len(times) >= slots else math.inf
 
-    def is_in_time(question: Question) -> bool:
-        hurried = rules._replace(limit=engine.slots, deadline=_SHARE_OF_DEADLINE * rules.deadline)
-        run = QuestionRun(hurried, question)
+
+def fit_deadline(engine: Engine, rules: CellRules, questions: Sequence[Question]) -> None:
+    """Lowers the slots until half of a full batch ends well in time, at each of `questions`."""
+    allowed, slower = SHARE_OF_DEADLINE * rules.deadline, None
+
+    def time_batch(question: Question) -> tuple[float, bool]:
+        """The seconds, and whether they are more than a lower bound."""
+        patient = rules._replace(limit=engine.slots, deadline=_PATIENCE * rules.deadline)
+        run = QuestionRun(patient, question)
         engine.ask(question)
         independent(engine, run, Procedure())
-        return 2 * len(run.rows) >= engine.slots
+        seconds = seconds_for_half(run.rows, engine.slots)
+        return min(seconds, run.seconds), seconds < math.inf
 
-    while engine.slots > 1 and not all(map(is_in_time, questions)):
-        engine.resize(engine.slots // 2)
+    while (slots := engine.slots) > 1:
+        if not (late := next((t for t in map(time_batch, questions) if t[0] > allowed), None)):
+            return
+        seconds, is_known = late
+        fewer = slots * allowed / seconds
+        if is_known and slower and slower[1] > seconds:  # two trials show the prompt's fixed cost
+            line = slots - (seconds - allowed) * (slower[0] - slots) / (slower[1] - seconds)
+            fewer = min(fewer, max(line, fewer / 2))
+        slower = (slots, seconds) if is_known else None
+        engine.resize(max(int(min(fewer, slots / _CLOSE_ENOUGH)), 1))
         warm_up(engine, questions[0])

@@ -5,7 +5,7 @@ import fractions
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from calm_jax._util.config import from_dict, unknown_key
@@ -17,7 +17,17 @@ from calm_jax.answers.tasks.task import TASKS
 from calm_jax.cache import CacheFormat
 from calm_jax.core.mesh import read_mesh
 from calm_jax.errors import InputError
-from calm_jax.study.settings import MODES, SELECTORS, Cell, Procedure, Recipe, Settings, Weights
+from calm_jax.study.settings import (
+    CALIBRATION_QUESTIONS,
+    MODES,
+    OWN_TEXT,
+    SELECTORS,
+    Cell,
+    Procedure,
+    Recipe,
+    Settings,
+    Weights,
+)
 from calm_jax.text.sources import find_sources
 from calm_jax.train.config import PRESETS, load_config
 
@@ -26,11 +36,13 @@ MAX_CELLS = 256
 _SHIPPED = PRESETS / "studies"
 _AXES = "modes", "models", "weights", "kv", "decoding", "selectors"
 _FILES = "task", "examples", "template", "grader", "verifier", "calibration", "models", "kv"
+_COMMON = "task", "questions", "tuning_questions", "seed", "tolerance"
+_MAX_VALUES = 16
 _LABEL = re.compile(r"[^/\x00-\x1f\x7f-\x9f]{1,60}")
 
 
 class Study(NamedTuple):
-    settings: Settings
+    settings: Settings  # of the first budget
     cells: list[Cell]
     source: dict[str, Any]  # a file with this content gives the same study
 
@@ -43,12 +55,52 @@ def read_study(name: str, overrides: Sequence[str] = ()) -> Study:
     """Checks all that can be checked without a model."""
     if not is_file(path := _SHIPPED / f"{name}.yaml" if name in shipped() else as_path(name)):
         raise InputError(f"{name} is neither a file nor a study ({', '.join(shipped())}).")
-    raw = {k: _beside(path, v) if k in _FILES else v for k, v in read_yaml(path).items()}
+    raw = _with_paths(path, read_yaml(path))
+    for case, keys in raw["cases"].items() if isinstance(raw.get("cases"), dict) else ():
+        raw["cases"][case] = _with_paths(path, keys) if isinstance(keys, dict) else keys
     for override in overrides:
         _override(raw, override)
     known = [*Settings().to_dict(), *_AXES]
-    for key in (key for key in raw if key not in known):
-        raise unknown_key(str(key), known)
+    for key in (key for key in raw if key not in (*known, "cases")):
+        raise unknown_key(str(key), [*known, "cases"])
+    budgets = dict(_budgets(raw, known))
+    cells: list[Cell] = []
+    for label, keys in budgets.items():
+        cells += _cells(keys, {"budget": label} if len(budgets) > 1 else {}, len(cells))
+    return Study(cells[0].settings, cells, raw)
+
+
+def _budgets(raw: dict[str, Any], known: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each case with each of its memories and deadlines: a name, and all of its keys."""
+    common = {key: value for key, value in raw.items() if key != "cases"}
+    if not isinstance(raw.get("cases") or {}, dict):
+        raise InputError("cases holds named changes, as in `tight: {memory: 1GiB}`.")
+    for case, changes in (_named(raw, "cases", None) if raw.get("cases") else {"": {}}).items():
+        if not isinstance(changes := changes or {}, dict):
+            raise InputError(f"cases.{case} holds keys, as in `{case}: {{memory: 1GiB}}`.")
+        for key in changes:
+            if key not in known:
+                raise unknown_key(str(key), known)
+            if key in _COMMON:
+                raise InputError(f"All cases share `{key}`, so move it out of cases.{case}.")
+        keys = common | changes
+        memories, deadlines = _values(keys, "memory"), _values(keys, "deadline")
+        for memory, deadline in itertools.product(memories, deadlines):
+            words = case, f"{memory}" * (len(memories) > 1), f"{deadline}s" * (len(deadlines) > 1)
+            yield " ".join(filter(None, words)), keys | {"memory": memory, "deadline": deadline}
+
+
+def _values(raw: dict[str, Any], key: str) -> list[Any]:
+    if isinstance(value := raw.get(key), str) and "," in value:
+        value = parse_yaml(f"[{value}]", key)
+    if not isinstance(value, list):
+        return [value]
+    if not 1 <= len(value) <= _MAX_VALUES or any(isinstance(v, list | dict) for v in value):
+        raise InputError(f"`{key}` takes one value, or a list of at most {_MAX_VALUES}.")
+    return value
+
+
+def _cells(raw: dict[str, Any], budget: dict[str, str], earlier: int) -> list[Cell]:
     if type(raw.get("memory")) is int:
         raw["memory"] = str(raw["memory"])
     settings = from_dict(Settings, {k: v for k, v in raw.items() if k not in _AXES})
@@ -63,15 +115,16 @@ def read_study(name: str, overrides: Sequence[str] = ()) -> Study:
         "decoding": {label: _procedure(label, v) for label, v in _decodings(raw).items()},
     }
     groups = [group for group in (cheap, ("verifier",) * ("verifier" in selectors)) if group]
-    if (count := math.prod(map(len, axes.values())) * len(groups)) > MAX_CELLS:
-        raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS}.")
+    if (count := earlier + math.prod(map(len, axes.values())) * len(groups)) > MAX_CELLS:
+        raise InputError(f"The study reaches {count:,} cells, and the limit is {MAX_CELLS}.")
     cells = []
     for *point, group in itertools.product(*(axis.items() for axis in axes.values()), groups):
         labels, (_, model, weights, kv, procedure) = zip(*point, strict=True)
-        named = dict(zip(axes, labels, strict=True))
-        cells.append(Cell(named, model, weights, str(kv), procedure, tuple(map(str, group))))
+        named = budget | dict(zip(axes, labels, strict=True))
+        chosen = tuple(map(str, group))
+        cells.append(Cell(named, model, weights, str(kv), procedure, chosen, settings))
     _check(settings, cells)
-    return Study(settings, cells, raw)
+    return cells
 
 
 def _check(settings: Settings, cells: list[Cell]) -> None:
@@ -85,8 +138,7 @@ def _check(settings: Settings, cells: list[Cell]) -> None:
         CacheFormat.parse(kv)
     read_mesh(settings.mesh)
     for cell in (cell for cell in cells if cell.procedure.strategy == "search"):
-        attempts = settings.max_attempts if cell.has_deadline else settings.attempts
-        if cell.procedure.beam >= min(attempts, cell.procedure.batch_size or settings.batch_size):
+        if cell.procedure.beam >= cell.most_slots:
             raise InputError(
                 f"A beam of {cell.procedure.beam} would keep every prefix. It must be less than "
                 "the attempts, and than batch_size."
@@ -97,11 +149,20 @@ def _check(settings: Settings, cells: list[Cell]) -> None:
         open_function(settings.verifier)
     if any(cell.weights.needs_text for cell in cells):
         if not settings.calibration:
-            raise InputError("gptq and awq need `calibration`: text like what the model will read.")
-        if not as_path(settings.calibration).exists():
+            raise InputError(
+                "gptq and awq need `calibration`: text like what the model will read, or "
+                f"`{OWN_TEXT}` for further ones of the task."
+            )
+        if settings.calibration == OWN_TEXT:
+            settings.open_task(CALIBRATION_QUESTIONS)
+        elif not as_path(settings.calibration).exists():
             find_sources([settings.calibration])
     recipes = [cell.model for cell in cells if isinstance(cell.model, Recipe)]
     settings.open_task(max((recipe.questions for recipe in recipes), default=0))
+
+
+def _with_paths(file: Path, keys: dict[str, Any]) -> dict[str, Any]:
+    return {key: _beside(file, value) if key in _FILES else value for key, value in keys.items()}
 
 
 def _beside(file: Path, value: Any, depth: int = 3) -> Any:
@@ -110,7 +171,7 @@ def _beside(file: Path, value: Any, depth: int = 3) -> Any:
         if isinstance(value, list):
             return [_beside(file, item, depth - 1) for item in value]
         return {key: _beside(file, item, depth - 1) for key, item in value.items()}
-    if isinstance(value, str) and value and value not in (*TASKS, "exact"):
+    if isinstance(value, str) and value and value not in (*TASKS, "exact", OWN_TEXT):
         name, colon, function = value.rpartition(":") if names_function(value) else (value, "", "")
         with contextlib.suppress(OSError, ValueError):  # too long for a path
             if name and (path := file.parent / name).exists():

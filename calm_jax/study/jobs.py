@@ -1,6 +1,7 @@
 """The work that needs a device. Each function is called in a process of its own."""
 
 import contextlib
+import dataclasses
 import json
 import platform
 import resource
@@ -14,6 +15,8 @@ import jax
 import calm_jax
 from calm_jax._util.paths import Path
 from calm_jax._util.storage import make_folder, write_atomically
+from calm_jax.answers.tasks.questions import Question
+from calm_jax.answers.tasks.task import Task
 from calm_jax.cache import CacheFormat
 from calm_jax.compress.model import compress_model
 from calm_jax.core.mesh import make_mesh
@@ -25,11 +28,18 @@ from calm_jax.sample.verifiers import open_verifier
 from calm_jax.study.cell import CellRun
 from calm_jax.study.engine import ModelEngine
 from calm_jax.study.fitting import Infeasible
-from calm_jax.study.settings import Cell, Recipe, Settings, Weights
+from calm_jax.study.settings import CALIBRATION_QUESTIONS, OWN_TEXT, Cell, Recipe, Settings, Weights
 from calm_jax.train.config import preset_in
 from calm_jax.weights.packed import WouldRound
 
 RUN = "run"  # in the folder of a model that a study trains
+
+
+def _unseen(task: Task, count: int) -> list[Question]:
+    """Its last questions, without any that repeats or restates an earlier one."""
+    asked = task.questions[:-count]
+    taken = {q.text for q in asked} | {q.pair_id for q in asked if q.pair_id}
+    return [q for q in task.questions[-count:] if taken.isdisjoint((q.text, q.pair_id))]
 
 
 def train_for_study(recipe: Recipe, settings: Settings, folder: Path, edition: int | None) -> None:
@@ -37,14 +47,11 @@ def train_for_study(recipe: Recipe, settings: Settings, folder: Path, edition: i
     from calm_jax.train.api import train_model  # slow to import
 
     task, pairs = settings.open_task(recipe.questions, edition), folder / "pairs.jsonl"
-    asked, unseen = task.questions[: -recipe.questions], task.questions[-recipe.questions :]
-    taken = {q.text for q in asked} | {q.pair_id for q in asked if q.pair_id}
     if not pairs.exists():
         make_folder(folder)
         rows = (
             {"prompt": task.prompt(q), "completion": task.completion(q)}
-            for q in unseen
-            if taken.isdisjoint((q.text, q.pair_id))
+            for q in _unseen(task, recipe.questions)
         )
         write_atomically(pairs, "".join(json.dumps(row) + "\n" for row in rows))
     prepare([pairs], folder / "data", vocab_size=recipe.vocab_size)
@@ -67,6 +74,12 @@ def train_for_study(recipe: Recipe, settings: Settings, folder: Path, edition: i
 def compress_for_study(source: Path, weights: Weights, settings: Settings, folder: Path) -> None:
     text = [str(settings.calibration)] * weights.needs_text
     shutil.rmtree(folder, ignore_errors=True)  # what a killed job left
+    if text == [OWN_TEXT]:
+        task = dataclasses.replace(settings.open_task(CALIBRATION_QUESTIONS), examples=())
+        worked = (task.prompt(q) + task.completion(q) for q in _unseen(task, CALIBRATION_QUESTIONS))
+        make_folder(folder.parent)
+        write_atomically(file := folder.parent / "calibration.txt", "\n\n".join(worked))
+        text = [str(file)]
     dtype = "bfloat16" if settings.dtype == "bfloat16" else None
     with _infeasible_on(WouldRound):
         compress_model(
@@ -89,11 +102,8 @@ def _infeasible_on(kind: type[InputError]) -> Iterator[None]:
         raise Infeasible(str(error)) from None
 
 
-def run_cell(
-    cell: Cell, settings: Settings, model: Path, folder: Path, edition: int | None
-) -> dict[str, Any]:
-    procedure = cell.procedure
-    task = settings.open_task(edition=edition, style=procedure.style)
+def run_cell(cell: Cell, model: Path, folder: Path, edition: int | None) -> dict[str, Any]:
+    procedure, settings, task = cell.procedure, cell.settings, cell.open_task(edition)
     decoding = Decoding(
         sampler=procedure.sampler(),
         kv=CacheFormat.parse(cell.kv),
@@ -104,7 +114,13 @@ def run_cell(
     )
     with jax.set_mesh(make_mesh(settings.mesh)):
         verifier = open_verifier(str(settings.verifier), settings.dtype) if cell.verifies else None
-        loaded = load(model, dtype=settings.dtype, offload=cell.weights.offload, for_decoding=True)
+        loaded = load(
+            model,
+            dtype=settings.dtype,
+            param_dtype=settings.dtype,  # so that a CPU multiplies bfloat16 with its kernel
+            offload=cell.weights.offload,
+            for_decoding=True,
+        )
         drawing: Any = loaded.model
         if edition == 1:
             decoding = decoding.with_plain_fallback(drawing, cell.name)
@@ -117,7 +133,7 @@ def run_cell(
                 f"A search's first step of {procedure.step} blocks covers all {limit} new tokens, "
                 "so it would never prune. Lower `step`."
             )
-        result = CellRun(cell, settings, task, engine, folder, verifier).run()
+        result = CellRun(cell, task, engine, folder, verifier).run()
     machine = {
         "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "system": platform.platform(terse=True),

@@ -14,6 +14,8 @@ from calm_jax.answers.tasks.questions import Question
 from calm_jax.answers.tasks.task import Task
 from calm_jax.text.columns import Row
 
+COUNTED_AT = "counted_at"  # a column: the seconds from the start of its question
+
 Reply = dict[str, Any]  # what `attempt_row` takes of an attempt
 Replies = dict[int, Reply]  # by the attempts' numbers
 
@@ -56,11 +58,20 @@ class QuestionRun:
         for group in [[item] for item in items] if self.rules.verifier else [items]:
             if not group or self.is_late:
                 return
-            rows = self.rows + [self._row(*item) for item in group]
-            rows.sort(key=lambda row: row["attempt"])
+            new = [self._row(*item) for item in group]
+            rows = sorted(self.rows + new, key=lambda row: row["attempt"])
             chances = self.rules.select(rows)
-            if not self.is_late:
+            if (seconds := self.seconds) <= self.rules.deadline:
                 self.rows, self._chances = rows, chances
+                for row in new:
+                    row[COUNTED_AT] = seconds
+
+    def replay(self, rows: Sequence[Row], latency: float) -> None:
+        """Takes what counted in time, of a run under a deadline at least as long."""
+        in_time = (r for r in rows if COUNTED_AT in r and r[COUNTED_AT] <= self.rules.deadline)
+        self.rows = [row | {"system": self.rules.system} for row in in_time]
+        self._chances = self.rules.select(self.rows) if self.rows else self._chances
+        self._start -= latency
 
     def promise(self, replies: Sequence[Reply]) -> list[float]:
         """How good each unfinished attempt looks, to the verifier or else to the model itself."""

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import yaml
 
 from calm_jax._util.config import flatten
@@ -18,44 +17,60 @@ from calm_jax.answers.report.summary import TextTable, show_number, show_rate, s
 from calm_jax.answers.stats.scoring import with_intervals
 from calm_jax.cache.size import show_bytes
 from calm_jax.study.causes import CAUSES
-from calm_jax.study.cell import BANK
-from calm_jax.study.results import Outcome, Results, frontier
+from calm_jax.study.cell import BANK, read_rows
+from calm_jax.study.outcome import Outcome
+from calm_jax.study.plots import COSTS, best_by_budget, draw_frontier, draw_map
+from calm_jax.study.results import Results, Standing
 from calm_jax.study.settings import MODES
 
 FORMAT_VERSION = 1
 
 _FLIPS_SHOWN, _TEXT_SHOWN = 5, 1000  # of each kind for a cell; characters
-_COSTS = {
-    "memory": ("Measured peak memory, MiB", lambda tree: tree["peak_bytes"] / 2**20),
-    "time": ("Mean seconds for a question", lambda tree: tree["seconds"] / tree["questions"]),
-}
 
 
 def write_report(results: Results, out: Path) -> dict[str, Any]:
     """The result is the content of results.json."""
     files = {"report": out / "report.html", "table": out / "results.csv"}
     cells = [with_intervals(outcome.summary()) for outcome in results.outcomes]
+    budgets = results.budgets
     result: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **{name: str(path) for name, path in files.items()},
         "recommendation": results.recommendation(),
-        "budget_bytes": results.study.settings.budget,
-        "deadline": results.study.settings.deadline,
+        **{key: value if len(budgets) == 1 else None for key, value in _limits(budgets[0]).items()},
+        "budgets": [
+            {"name": one.name, **_limits(one), "recommendation": one.recommendation()}
+            for one in budgets
+        ],
         "tolerance": results.study.settings.tolerance,
         "cells": cells,
-        "comparisons": [with_intervals(one) for one in results.contests],
-        "compression": [with_intervals(one) for one in results.effects],
+        "comparisons": [with_intervals(one) for budget in budgets for one in budget.contests],
+        "compression": [with_intervals(one) for budget in budgets for one in budget.effects],
     }
     write_atomically(out / "results.json", json.dumps(result, indent=1) + "\n")
     write_csv(files["table"], _spreadsheet(cells))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables have a name that a font lacks
-        for mode, done in results.modes.items():
+        if timed := _mapped(results):
+            with figure(out / "map.png", height=4.2) as (axes,):
+                draw_map(timed, axes)
+        for mode in dict.fromkeys(mode for budget in budgets for mode in budget.modes):
+            done = [outcome for budget in budgets for outcome in budget.modes.get(mode, ())]
             with figure(out / f"frontier-{mode}.png", panels=2, height=4.2) as panels:
-                for axes, cost in zip(panels, _COSTS, strict=True):
-                    _draw_frontier(done, cost, axes, has_legend=cost == "memory")
-        _write_page(results, result["recommendation"]["sentence"], files["report"])
+                for axes, cost in zip(panels, COSTS, strict=True):
+                    draw_frontier(done, cost, axes, has_legend=cost == "memory")
+        _write_page(results, files["report"])
     return result
+
+
+def _limits(budget: Standing) -> dict[str, Any]:
+    return {"budget_bytes": budget.settings.budget, "deadline": budget.settings.deadline}
+
+
+def _mapped(results: Results) -> list[Outcome]:
+    """The cells with a deadline, if they have several budgets."""
+    timed = [outcome for outcome in results.outcomes if outcome.cell.has_deadline]
+    return timed if len(best_by_budget(timed)) > 1 else []
 
 
 def _spreadsheet(cells: list[dict[str, Any]]) -> list[list[str]]:
@@ -84,40 +99,17 @@ def overview(outcomes: list[Outcome]) -> list[list[str]]:
     return lines
 
 
-def _write_page(results: Results, sentence: str, path: Path) -> None:
-    by_name = {outcome.cell.name: outcome for outcome in results.outcomes}
+def _write_page(results: Results, path: Path) -> None:
     done = [outcome for outcome in results.outcomes if outcome.figures]
     machines = {", ".join(map(" ".join, o.record.get("machine", {}).items())) for o in done}
-    returned = functools.cache(lambda name: _returned(by_name[name]))
+    timed = _mapped(results)
     render(
         "study/report.html",
         path,
         version=FORMAT_VERSION,
-        sentence=sentence,
         settings=results.study.settings,
-        modes=[
-            {
-                "name": mode,
-                "title": MODES[mode],
-                "plots": {
-                    f"Delivered accuracy against {cost}": embedded(
-                        functools.partial(_draw_frontier, cells, cost), 4.2
-                    )
-                    for cost in _COSTS
-                },
-                "table": TextTable("Cells", overview(cells)),
-            }
-            for mode, cells in reversed(results.modes.items())
-        ],
-        others=[outcome for outcome in results.outcomes if not outcome.figures],
-        contests=_contests(results),
-        effects=_effects(results),
-        causes=_causes(results),
-        flips=[
-            (effect, list(_flips(effect, returned)))
-            for effect in results.effects
-            if any(effect["flips"].values())
-        ],
+        map=timed and embedded(functools.partial(draw_map, timed), 4.2),
+        budgets=[_section(budget) for budget in results.budgets],
         costs=[TextTable("Time", list(_times(done))), TextTable("Memory", list(_memories(done)))],
         opened=max(done, key=lambda o: (not o.cell.has_deadline, o.tuning), default=None),
         cells=[
@@ -130,19 +122,52 @@ def _write_page(results: Results, sentence: str, path: Path) -> None:
     )
 
 
-def _contests(results: Results) -> TextTable:
+def _section(budget: Standing) -> dict[str, Any]:
+    by_name = {outcome.cell.name: outcome for outcome in budget.outcomes}
+    returned = functools.cache(lambda name: _returned(by_name[name]))
+    return {
+        "title": budget.name and budget.title,
+        "sentence": budget.recommendation()["sentence"],
+        "settings": budget.settings,
+        "modes": [
+            {
+                "name": mode,
+                "title": MODES[mode],
+                "plots": {
+                    f"Delivered accuracy against {cost}": embedded(
+                        functools.partial(draw_frontier, cells, cost), 4.2
+                    )
+                    for cost in COSTS
+                },
+                "table": TextTable("Cells", overview(cells)),
+            }
+            for mode, cells in reversed(budget.modes.items())
+        ],
+        "others": [outcome for outcome in budget.outcomes if not outcome.figures],
+        "contests": _contests(budget),
+        "effects": _effects(budget),
+        "causes": _causes(budget),
+        "flips": [
+            (effect, list(_flips(effect, returned)))
+            for effect in budget.effects
+            if any(effect["flips"].values())
+        ],
+    }
+
+
+def _contests(budget: Standing) -> TextTable:
     rows = [["Rival", "Its accuracy in tuning, %", "The choice less the rival, points", "Verdict"]]
-    for rival, one in zip(results.ranked[1:], results.contests, strict=True):
+    for rival, one in zip(budget.ranked[1:], budget.contests, strict=True):
         difference = show_rate(one["difference"], "+")
         rows.append([one["second"], f"{100 * rival.tuning:.1f}", difference, one["verdict"]])
-    best = "".join(f"{o.cell.name} ({o.tuning:.1%} in tuning)" for o in results.ranked[:1])
+    best = "".join(f"{o.cell.name} ({o.tuning:.1%} in tuning)" for o in budget.ranked[:1])
     return TextTable(f"{best} against each rival", rows)
 
 
-def _effects(results: Results) -> TextTable:
-    numbers = {outcome.cell.name: f"#{outcome.number}" for outcome in results.outcomes}
+def _effects(budget: Standing) -> TextTable:
+    numbers = {outcome.cell.name: f"#{outcome.number}" for outcome in budget.outcomes}
     rows = [["Cell", "Less", "Delivered", "Verdict", "One attempt", "Verdict", "Gained", "Lost"]]
-    for one in results.effects:
+    for one in budget.effects:
         judged = ((show_rate(x["difference"], "+"), x["verdict"]) for x in (one, one["accuracy"]))
         counts = (str(len(ids)) for ids in one["flips"].values())
         names = one["first"], numbers[one["second"]]
@@ -150,9 +175,9 @@ def _effects(results: Results) -> TextTable:
     return TextTable("Each cell less its reference, in points", rows)
 
 
-def _causes(results: Results) -> TextTable:
+def _causes(budget: Standing) -> TextTable:
     rows = [["Cell", "Delivered", *map(str.capitalize, CAUSES.values()), "Main cause"]]
-    for one in (one for one in results.effects if one["causes"]):
+    for one in (one for one in budget.effects if one["causes"]):
         parts = (show_rate(x, "+") for x in (one["difference"], *one["causes"].values()))
         rows.append([one["first"], *parts, CAUSES.get(one["cause"], "none is clear")])
     return TextTable("Where each difference comes from, in points", rows)
@@ -161,10 +186,9 @@ def _causes(results: Results) -> TextTable:
 def _returned(outcome: Outcome) -> dict[str, dict[str, Any]]:
     """For each question, the row likeliest to be returned."""
     likeliest: dict[str, dict[str, Any]] = {}
-    with (outcome.folder / BANK).open("rb") as bank:
-        for row in map(json.loads, bank):
-            if row["returned"] > likeliest.setdefault(row["question_id"], row)["returned"]:
-                likeliest[row["question_id"]] = row
+    for row in read_rows(outcome.folder / BANK):
+        if row["returned"] > likeliest.setdefault(row["question_id"], row)["returned"]:
+            likeliest[row["question_id"]] = row
     return likeliest
 
 
@@ -177,11 +201,12 @@ def _flips(effect: dict[str, Any], returned: Any) -> Iterator[list[str]]:
 
 
 def _times(done: list[Outcome]) -> Iterator[list[str]]:
-    yield ["Cell", "Latency p50, s", "p90", "p99", "Setting up, s", "Slots"]
+    yield ["Cell", "Latency p50, s", "p90", "p99", "Setting up, s", "Slots", "Attempts from"]
     for outcome in done:
         latencies = (show_number(seconds, ".3g") for seconds in outcome.tree["latency"].values())
         setting_up, slots = outcome.record["compile_seconds"], outcome.record["slots"]
-        yield [outcome.cell.name, *latencies, f"{setting_up:.1f}", str(slots)]
+        source = outcome.record.get("shared_from", "its own run")
+        yield [outcome.cell.name, *latencies, f"{setting_up:.1f}", str(slots), source]
 
 
 def _memories(done: list[Outcome]) -> Iterator[list[str]]:
@@ -196,33 +221,3 @@ def _memories(done: list[Outcome]) -> Iterator[list[str]]:
 def _at_k(outcome: Outcome) -> str | None:
     has_curves = len(outcome.tree.get("pass_at_k", ())) > 1
     return embedded(functools.partial(draw_at_k, outcome.tree), 4.2) if has_curves else None
-
-
-def _draw_frontier(done: list[Outcome], cost: str, axes: Any, has_legend: bool = True) -> None:
-    """A colour stands for a model with its weights, and a marker for a cache with its decoding."""
-    label, measure = _COSTS[cost]
-    varying = [key for key in done[0].cell.labels if len({o.cell.labels[key] for o in done}) > 1]
-    colours, markers = dict[str, str](), dict[str, str]()
-    points = [(measure(outcome.tree), 100 * outcome.delivered.value) for outcome in done]
-    for outcome, (x, y) in zip(done, points, strict=True):
-        weights, cache = (
-            " ".join(outcome.cell.labels[key] for key in keys if key in varying)
-            for keys in (("model", "weights"), ("kv", "decoding"))
-        )
-        cache += " verifier" * outcome.cell.verifies
-        colour = colours.setdefault(weights, f"C{len(colours) % 10}")
-        marker = markers.setdefault(cache, "os^DvP*X<>"[len(markers) % 10])
-        axes.vlines(x, *(100 * np.array(outcome.delivered[1:])), colour, alpha=0.3)
-        axes.plot(x, y, marker, color=colour, markersize=6, markeredgecolor="white", mew=0.4)
-    xs, ys = np.transpose([points[place] for place in frontier(points)])
-    end = max(x for x, _ in points)
-    axes.step([*xs, end], [*ys, ys[-1]], "k--", where="post", linewidth=1, zorder=1)
-    axes.set(xlabel=label, ylabel="Delivered accuracy, %", xlim=(0, 1.08 * end or 1))
-    if has_legend:
-        keys = [(name, "s", colour) for name, colour in colours.items() if name]
-        keys += [(name, marker, "grey") for name, marker in markers.items() if name]
-        handles = [axes.plot([], [], style, color=c)[0] for _, style, c in [*keys, ("", "--", "k")]]
-        names = [*(name[:30] for name, *_ in keys), "frontier"]
-        columns = 4 * len(axes.figure.axes)
-        options = {"loc": "outside lower center", "fontsize": 8, "frameon": False}
-        axes.figure.legend(handles, names, ncols=columns, **options)

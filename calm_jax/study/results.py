@@ -1,91 +1,42 @@
-"""A study's figures, all of which are scored from its banks as `calm score` does it."""
+"""Sets the cells of each budget against each other, and recommends one."""
 
-import dataclasses
-import json
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from calm_jax._util.paths import Path
-from calm_jax.answers.banks.columns import DEADLINE
-from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.stats import comparison
-from calm_jax.answers.stats.figures import Figures, ScoreSettings
-from calm_jax.answers.stats.intervals import Estimate
+from calm_jax.answers.stats.figures import ScoreSettings
 from calm_jax.study import wording
 from calm_jax.study.causes import main_cause, split_difference
-from calm_jax.study.cell import BANK, TUNING_BANK
+from calm_jax.study.outcome import Outcome
 from calm_jax.study.run import StudyFolder
-from calm_jax.study.settings import MODES, Cell, Settings
+from calm_jax.study.settings import MODES, Cell
 
 _DELIVERED = "delivered_from_all/returned"
-
-
-def _score(bank: Path, settings: ScoreSettings) -> Figures:
-    [(name, attempts)] = read_banks([bank]).systems.items()
-    return Figures(name, attempts, settings)
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """A cell, with figures if it is done."""
-
-    number: int
-    cell: Cell
-    folder: Path
-    record: dict[str, Any]
-    figures: Figures | None = None
-    tuning: float = 0.0  # the accuracy that its selector delivered on the tuning questions
-
-    @property
-    def tree(self) -> dict[str, Any]:
-        return self.figures.tree if self.figures else {}
-
-    @property
-    def delivered(self) -> Estimate:
-        return self.tree["delivered_from_all"]["returned"]
-
-    def too_late(self) -> set[str]:
-        """The questions at which no attempt ended in time."""
-        with (self.folder / BANK).open("rb") as bank:
-            rows = map(json.loads, bank)
-            return {row["question_id"] for row in rows if row["stop_reason"] == DEADLINE}
-
-    def binding_cap(self, settings: Settings) -> str | None:
-        """The key that kept a cell with a deadline from using its time or its memory."""
-        assert self.figures
-        if np.median(self.figures.attempts.counts) >= settings.max_attempts:
-            return "max_attempts"
-        is_full = self.record["slots"] >= (self.cell.procedure.batch_size or settings.batch_size)
-        return "batch_size" if is_full else None
-
-    def summary(self) -> dict[str, Any]:
-        """A figure of a cell that is not done is None, and never 0."""
-        tree, record, done = self.tree, dict(self.record), bool(self.figures)
-        record.pop("format_version", None)
-        return {
-            "name": self.cell.name,
-            **self.cell.labels,
-            "feasible": done,
-            "reason": None,
-            "selector": None,
-            **record,
-            **{key: tree.get(key) for key in ("peak_bytes", "seconds", "accuracy", "latency")},
-            "delivered_accuracy": self.delivered if done else None,
-            "tuning_accuracy": self.tuning if done else None,
-            "attempts_per_question": tree["attempts"] / tree["questions"] if done else None,
-            "bank": str(self.folder / BANK) if done else None,
-            "tuning_bank": str(self.folder / TUNING_BANK) if done else None,
-            **({"scores": tree} if done else {}),
-        }
 
 
 class Results:
     def __init__(self, study: StudyFolder) -> None:
         self.study = study.study
-        self._settings = ScoreSettings(tolerance=self.study.settings.tolerance)
-        self.outcomes = [self._read(study, *place) for place in enumerate(self.study.cells, 1)]
+        self.outcomes = [Outcome.read(study, *place) for place in enumerate(self.study.cells, 1)]
+        groups = itertools.groupby(self.outcomes, lambda o: o.cell.labels.get("budget", ""))
+        self.budgets = [Standing(name, list(outcomes)) for name, outcomes in groups]
+
+    def recommendation(self) -> dict[str, Any]:
+        """With several budgets, it names no cell, and has each one's sentence."""
+        if len(self.budgets) == 1:
+            return self.budgets[0].recommendation()
+        said = (f"{b.title}. {b.recommendation()['sentence']}" for b in self.budgets)
+        return {"cell": None, "rival": None, "verdict": None, "sentence": "\n\n".join(said)}
+
+
+class Standing:
+    """How the cells of one budget compare."""
+
+    def __init__(self, name: str, outcomes: list[Outcome]) -> None:
+        self.name, self.outcomes, self.settings = name, outcomes, outcomes[0].cell.settings
+        self.title = wording.budget(name, self.settings)
+        self._scoring = ScoreSettings(tolerance=self.settings.tolerance)
         self.modes = {
             mode: done
             for mode in MODES
@@ -98,28 +49,18 @@ class Results:
         self.ranked = sorted((o for done in last for o in done), key=lambda o: -round(o.tuning, 9))
         self.contests = [self._compare(self.ranked[0], rival) for rival in self.ranked[1:]]
 
-    def _read(self, study: StudyFolder, number: int, cell: Cell) -> Outcome:
-        folder, record = study.folder(cell), study.record(cell)
-        if record["status"] != "done":
-            return Outcome(number, cell, folder, record)
-        rates = _score(folder / TUNING_BANK, ScoreSettings(k=[1])).tree["delivered_from_all"]
-        tuning = rates.get(record["selector"], rates["first"]).value
-        return Outcome(number, cell, folder, record, _score(folder / BANK, self._settings), tuning)
-
     def _compressions(self) -> Iterator[tuple[Outcome, Outcome]]:
-        """Among cells that differ only in weights and cache, the first is the reference."""
+        """In each family, the first that is done is the reference."""
         references: dict[Any, Outcome] = {}
         for outcome in (outcome for done in self.modes.values() for outcome in done):
-            cell = outcome.cell
-            family = *map(cell.labels.get, ("mode", "model", "decoding")), cell.verifies
-            if (reference := references.setdefault(family, outcome)) is not outcome:
+            if (reference := references.setdefault(_family(outcome.cell), outcome)) is not outcome:
                 yield outcome, reference
 
     def _compare(self, first: Outcome, second: Outcome) -> dict[str, Any]:
         assert first.figures
         assert second.figures
         places = comparison.shared_questions([first.figures.attempts, second.figures.attempts])
-        found = comparison.compare(first.figures, second.figures, places, self._settings)
+        found = comparison.compare(first.figures, second.figures, places, self._scoring)
         return {
             "first": first.cell.name,
             "second": second.cell.name,
@@ -138,19 +79,23 @@ class Results:
 
     def recommendation(self) -> dict[str, Any]:
         if not self.ranked:
-            is_open = any(map(_is_unfinished, self.outcomes))
+            is_open = any(outcome.is_unfinished for outcome in self.outcomes)
             sentences = [f"No cell is feasible{' so far' * is_open}.", *self._caveats()]
             return {"cell": None, "rival": None, "verdict": None, "sentence": " ".join(sentences)}
         best, contest = self.ranked[0], next(iter(self.contests), {})
-        words = {o.cell.name: wording.describe(o.cell, self.study.cells) for o in self.ranked}
+        cells = [outcome.cell for outcome in self.outcomes]
+        words = {cell.name: wording.describe(cell, cells) for cell in cells}
         figures = best.record["selector"], best.delivered, best.tree["questions"]
         sentences = [wording.choice(words[best.cell.name], *figures)]
         if contest:
             rival = words[contest["second"]]
-            sentences.append(wording.contest(rival, contest, self._settings.tolerance))
-        # The tuning questions choose this one too, since the best of the reported would flatter.
+            sentences.append(wording.contest(rival, contest, self._scoring.tolerance))
+        first = next(o for o in self.outcomes if _family(o.cell) == _family(best.cell))
         effects = {effect["first"]: effect for effect in self.effects}
-        if name := next((name for name in words if name in effects), None):
+        if first.record["status"] == "infeasible":
+            sentences.append(wording.rescue(words[first.cell.name]))
+        # The tuning questions choose this one too, since the best of the reported would flatter.
+        elif name := next((o.cell.name for o in self.ranked if o.cell.name in effects), None):
             sentences.append(wording.effect(words[name], effects[name]))
         return {
             "cell": best.cell.name,
@@ -160,10 +105,9 @@ class Results:
         }
 
     def _caveats(self) -> Iterator[str]:
-        if unfinished := sum(map(_is_unfinished, self.outcomes)):
+        if unfinished := sum(outcome.is_unfinished for outcome in self.outcomes):
             yield f"{unfinished} of {len(self.outcomes)} cells are not finished."
-        timed, settings = self.modes.get("resources", ()), self.study.settings
-        caps = [outcome.binding_cap(settings) for outcome in timed]
+        caps = [outcome.binding_cap() for outcome in self.modes.get("resources", ())]
         for cap in dict.fromkeys(filter(None, caps)):
             yield (
                 f"In {caps.count(cap)} of {len(caps)} cells the limit was {cap}, and not the "
@@ -171,18 +115,6 @@ class Results:
             )
 
 
-def _is_unfinished(outcome: Outcome) -> bool:
-    return outcome.record["status"] in ("pending", "failed")
-
-
-def frontier(points: list[tuple[float, float]]) -> list[int]:
-    """The places of the (cost, accuracy) points that no other is as cheap as and better than.
-
-    >>> frontier([(3, 0.5), (1, 0.4), (2, 0.3), (1, 0.2)])
-    [1, 0]
-    """
-    places: list[int] = []
-    for place in sorted(range(len(points)), key=lambda i: (points[i][0], -points[i][1])):
-        if not places or points[place][1] > points[places[-1]][1]:
-            places.append(place)
-    return places
+def _family(cell: Cell) -> tuple[Any, ...]:
+    """The same for cells that differ only in weights and cache."""
+    return *map(cell.labels.get, ("mode", "model", "decoding")), cell.verifies

@@ -24,7 +24,8 @@ from calm_jax.study.cell import BANK, TUNING_BANK, tidy
 from calm_jax.study.fitting import Infeasible
 from calm_jax.study.grid import Study
 from calm_jax.study.processes import ProcessDied
-from calm_jax.study.settings import LATER_KEYS, Cell, Recipe
+from calm_jax.study.settings import LATER_KEYS, OWN_TEXT, Cell, Recipe
+from calm_jax.study.sharing import can_stand_for, share
 from calm_jax.train.config import EDITION, edition_of
 
 MANIFEST = Manifest("calm-study.json", version=1)
@@ -49,11 +50,12 @@ class StudyFolder:
         if is_remote(out):
             raise InputError(f"A study needs `out` on a local or shared file system, not {out}.")
         self.study, self.out, self._launch = study, out, launch
-        self._task, self._broken = _digest(study.settings.open_task()), dict[Path, Exception]()
+        self._task = functools.cache(lambda settings: _digest(settings.open_task()))
+        self._broken = dict[Path, Exception]()
         self._fingerprint = functools.cache(fingerprint)
         names = {cell.model for cell in study.cells if isinstance(cell.model, str)}
-        if (verifier := study.settings.verifier) and not names_function(verifier):
-            names.add(verifier)
+        verifiers = (str(cell.settings.verifier) for cell in study.cells if cell.verifies)
+        names |= {verifier for verifier in verifiers if not names_function(verifier)}
         self._paths = {name: locate(name) for name in names}
         for path in self._paths.values():
             model_folder(path)  # refuses what is no model
@@ -64,8 +66,8 @@ class StudyFolder:
         self._edition = edition_of(MANIFEST, out)
 
     def folder(self, cell: Cell) -> Path:
-        settings = self.study.settings
-        shared = settings.to_dict() | {"task": self._task, "memory": settings.budget}
+        settings = cell.settings
+        shared = settings.to_dict() | {"task": self._task(settings), "memory": settings.budget}
         unused = ["attempts"] if cell.has_deadline else ["max_attempts", "deadline"]
         for key in [*unused, "tolerance", "examples", "calibration", "verifier"]:
             del shared[key]
@@ -98,9 +100,15 @@ class StudyFolder:
     def lock(self, name: str) -> contextlib.AbstractContextManager[Any]:
         return held(self.out / f".{name}.lock")
 
+    def in_order(self) -> list[Cell]:
+        """The largest budgets first, since their runs may stand for the others."""
+        if "budget" not in self.study.cells[0].labels:
+            return self.study.cells
+        return sorted(self.study.cells, key=lambda cell: (-cell.deadline, -cell.memory))
+
     def run(self, first: int = 0, step: int = 1) -> None:
         """Every `step`-th cell that is not finished. Those that failed are tried again."""
-        for number, cell in list(enumerate(self.study.cells, 1))[first::step]:
+        for number, cell in list(enumerate(self.in_order(), 1))[first::step]:
             with self.lock((folder := self.folder(cell)).name):
                 if self.record(cell)["status"] in ("done", "infeasible"):
                     continue
@@ -114,8 +122,9 @@ class StudyFolder:
 
     def _outcome(self, cell: Cell, folder: Path) -> dict[str, Any]:
         try:
-            arguments = cell, self.study.settings, self._model(cell), folder, self._edition
-            result = self._launch(jobs.run_cell, *arguments)
+            result = self._shared(cell, folder) or self._launch(
+                jobs.run_cell, cell, self._model(cell), folder, self._edition
+            )
             banks = {name: (folder / name).read_bytes() for name in (BANK, TUNING_BANK)}
             return {"status": "done", **result, "files": file_sums(banks)}
         except Infeasible as error:
@@ -127,9 +136,23 @@ class StudyFolder:
         except Exception as error:
             return {"status": "failed", "reason": f"{type(error).__name__}: {error}"[:500]}
 
+    def _shared(self, cell: Cell, folder: Path) -> dict[str, Any] | None:
+        alike = (c for c in self.study.cells if c.labels.get("budget") != cell.labels.get("budget"))
+        for other in (c for c in alike if self._without_budget(c) == self._without_budget(cell)):
+            source, record = self.folder(other), self.record(other)
+            if record["status"] == "done" and can_stand_for(cell, other, source, record):
+                selector = share(cell, cell.open_task(self._edition), source, folder)
+                origin = record.get("shared_from", other.name)
+                return record | {"selector": selector, "compile_seconds": 0, "shared_from": origin}
+        return None
+
+    def _without_budget(self, cell: Cell) -> Path:
+        settings = dataclasses.replace(cell.settings, memory=None, deadline=None)
+        return self.folder(cell._replace(labels=cell.labels | {"budget": ""}, settings=settings))
+
     def _model(self, cell: Cell) -> Path:
         """Trains and compresses what no other cell has."""
-        settings, models, label = self.study.settings, self.out / "models", cell.labels["model"]
+        settings, models, label = cell.settings, self.out / "models", cell.labels["model"]
         if isinstance(cell.model, Recipe):
             folder = models / f"{_slug(label)}-{self._model_digest(cell)}"
             self._once(folder, jobs.train_for_study, cell.model, settings, folder, self._edition)
@@ -158,17 +181,19 @@ class StudyFolder:
     def _model_digest(self, cell: Cell) -> str:
         if isinstance(cell.model, str):
             return _digest(self._fingerprint(str(self._paths[cell.model])))
-        recipe, settings = cell.model, self.study.settings
+        recipe, settings = cell.model, cell.settings
         configs = [self._fingerprint(name) for name in (recipe.train, recipe.autoencoder) if name]
         if self._edition == 1:  # when those presets had no suffix
             configs = [name.removesuffix("-v1") for name in configs]
         plain = dataclasses.replace(recipe, train="", autoencoder=None)
-        return _digest(plain, configs, self._task, settings.seed, settings.dtype)
+        return _digest(plain, configs, self._task(settings), settings.seed, settings.dtype)
 
     def _weights_digest(self, cell: Cell) -> str:
-        settings, (method, bits, _) = self.study.settings, cell.weights
+        settings, (method, bits, _) = cell.settings, cell.weights
         text = cell.weights.needs_text and (
-            self._fingerprint(str(settings.calibration)),
+            self._task(settings)
+            if settings.calibration == OWN_TEXT
+            else self._fingerprint(str(settings.calibration)),
             settings.seed,
         )
         return _digest(self._model_digest(cell), method, bits, text, method and settings.dtype)

@@ -1,6 +1,7 @@
 """What a study's file says, as checked configs."""
 
 import dataclasses
+import math
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -15,6 +16,8 @@ from calm_jax.text.chat import Chat
 MODES = {"attempts": "Fixed attempts", "resources": "Fixed resources"}
 SELECTORS = "first", "majority", "weighted", "confidence", "verifier", "learned"
 LATER_KEYS = "template", "system_prompt", "thinking"
+OWN_TEXT = "questions"  # as `calibration`: further questions of the task, with their answers
+CALIBRATION_QUESTIONS = 1000
 
 _Attempts = Annotated[int, Bound(lambda n: 1 <= n <= 1024, "between 1 and 1024")]
 _EXACT, _ROUNDING = (
@@ -25,7 +28,7 @@ _WEIGHTS = re.compile(rf"(?:dense|({_EXACT})|({_ROUNDING})([2348])?)(\+offload)?
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Config):
-    """What all cells share. docs/reference/studies.md describes the keys."""
+    """What the cells of one budget share. docs/reference/studies.md describes the keys."""
 
     task: str = "addition"
     questions: Count = 100
@@ -145,7 +148,10 @@ class Weights(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """One system. `labels` has its mode, model, weights, kv and decoding as the file names them."""
+    """One system. `labels` has its mode, model, weights, kv and decoding as the file names them.
+
+    In a study of several budgets, its budget's name comes before them.
+    """
 
     labels: dict[str, str]
     model: str | Recipe
@@ -153,6 +159,7 @@ class Cell(NamedTuple):
     kv: str
     procedure: Procedure
     selectors: tuple[str, ...]  # of which the tuning questions choose one
+    settings: Settings
 
     @property
     def verifies(self) -> bool:
@@ -161,6 +168,29 @@ class Cell(NamedTuple):
     @property
     def has_deadline(self) -> bool:
         return self.labels["mode"] == "resources"
+
+    @property
+    def deadline(self) -> float:
+        return (self.has_deadline and self.settings.deadline) or math.inf
+
+    @property
+    def memory(self) -> float:
+        return math.inf if self.settings.budget is None else self.settings.budget
+
+    @property
+    def most_attempts(self) -> int:
+        return self.settings.max_attempts if self.has_deadline else self.settings.attempts
+
+    @property
+    def most_slots(self) -> int:
+        return min(self.most_attempts, self.procedure.batch_size or self.settings.batch_size)
+
+    @property
+    def is_independent(self) -> bool:
+        return self.procedure.strategy == "independent"
+
+    def open_task(self, edition: int | None) -> Task:
+        return self.settings.open_task(edition=edition, style=self.procedure.style)
 
     @property
     def name(self) -> str:

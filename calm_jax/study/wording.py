@@ -5,7 +5,7 @@ from typing import Any
 
 from calm_jax.answers.report.summary import NAMES
 from calm_jax.study.causes import CAUSES
-from calm_jax.study.settings import Cell
+from calm_jax.study.settings import Cell, Settings
 
 _VERDICTS = {
     "better": "It is better",
@@ -13,6 +13,14 @@ _VERDICTS = {
     "equivalent": "The two are equivalent",
     "undecided": "The choice between them is undecided",
 }
+
+
+def budget(name: str, settings: Settings) -> str:
+    """Its name, and the limits that the name leaves out."""
+    limits = settings.memory, settings.deadline and f"{settings.deadline:g}s"
+    return " ".join(
+        [name, *(limit for limit in limits if limit and not f"{name} ".count(f"{limit} "))]
+    )
 
 
 def describe(cell: Cell, among: Sequence[Cell]) -> str:
@@ -52,6 +60,10 @@ def effect(what: str, result: Mapping[str, Any]) -> str:
     if cause:
         said += f" The main cause is {CAUSES[cause]}, at {_points(result['causes'][cause])}."
     return said
+
+
+def rescue(first: str) -> str:
+    return f"Compression paid, because {first} cannot keep to this budget."
 
 
 def _points(difference: Sequence[float]) -> str:

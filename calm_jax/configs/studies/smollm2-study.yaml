@@ -1,19 +1,34 @@
-# A quarter of an hour on a CPU.
-# Beside the dense model in float32, the budget holds eight exact attempts.
+# Where compression could pay, for SmolLM2-135M. Its bfloat16 weights take 257 MiB.
 task: addition
-shots: 6  # a prompt long enough that KIVI's layout quantizes half of it
-max_new_tokens: 6
-questions: 32
-tuning_questions: 8
-memory: 550MiB
-deadline: 3.6
-attempts: 8
-max_attempts: 24
-batch_size: 8
-dtype: float32
+shots: 5
+max_new_tokens: 8
+questions: 200
+tuning_questions: 40
+dtype: bfloat16
+modes: [resources]
+deadline: [0.5, 1]
+max_attempts: 1024  # this and batch_size are beyond what the budgets allow on two cores
+batch_size: 128
 models:
   smollm2: HuggingFaceTB/SmolLM2-135M-Instruct
-weights: [dense, lossless, rtn4]
-kv: [exact, k4v4, k4v2, k2v4]
+weights: [dense, lossless, rtn8, gptq4]
+calibration: questions
 decoding: {temperature: 0.7}
 selectors: [majority, weighted, confidence]
+cases:
+  everything-fits: {memory: 512MiB}
+  dense-barely-fits: {memory: 266MiB}
+  dense-does-not-fit: {memory: 250MiB}
+  caches-fill-the-rest: {memory: 266MiB, deadline: 1, weights: [dense], kv: [exact, k8v4-tokenwise]}
+  caches-dominate:
+    memory: 208MiB
+    deadline: 2.5
+    batch_size: 512
+    weights: [gptq4]
+    kv: [exact, k8v8-tokenwise, k8v4-tokenwise]
+  one-greedy-attempt:
+    modes: [attempts]
+    attempts: 1
+    deadline: null
+    weights: [dense, rtn8, gptq4]
+    decoding: {temperature: 0}

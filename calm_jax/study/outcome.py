@@ -1,0 +1,88 @@
+"""A cell's figures, all of which are scored from its banks as `calm score` does it."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from calm_jax._util.paths import Path
+from calm_jax.answers.banks.columns import DEADLINE
+from calm_jax.answers.banks.reader import read_banks
+from calm_jax.answers.stats.figures import Figures, ScoreSettings
+from calm_jax.answers.stats.intervals import Estimate
+from calm_jax.study.cell import BANK, TUNING_BANK, read_rows
+from calm_jax.study.run import StudyFolder
+from calm_jax.study.settings import Cell
+
+
+def _score(bank: Path, settings: ScoreSettings) -> Figures:
+    [(name, attempts)] = read_banks([bank]).systems.items()
+    return Figures(name, attempts, settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A cell, with figures if it is done."""
+
+    number: int
+    cell: Cell
+    folder: Path
+    record: dict[str, Any]
+    figures: Figures | None = None
+    tuning: float = 0.0  # the accuracy that its selector delivered on the tuning questions
+
+    @classmethod
+    def read(cls, study: StudyFolder, number: int, cell: Cell) -> Self:
+        folder, record = study.folder(cell), study.record(cell)
+        if record["status"] != "done":
+            return cls(number, cell, folder, record)
+        rates = _score(folder / TUNING_BANK, ScoreSettings(k=[1])).tree["delivered_from_all"]
+        tuning = rates.get(record["selector"], rates["first"]).value
+        figures = _score(folder / BANK, ScoreSettings(tolerance=cell.settings.tolerance))
+        return cls(number, cell, folder, record, figures, tuning)
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.record["status"] in ("pending", "failed")
+
+    @property
+    def tree(self) -> dict[str, Any]:
+        return self.figures.tree if self.figures else {}
+
+    @property
+    def delivered(self) -> Estimate:
+        return self.tree["delivered_from_all"]["returned"]
+
+    def too_late(self) -> set[str]:
+        """The questions at which no attempt ended in time."""
+        rows = read_rows(self.folder / BANK)
+        return {row["question_id"] for row in rows if row["stop_reason"] == DEADLINE}
+
+    def binding_cap(self) -> str | None:
+        """The key that kept a cell with a deadline from using its time or its memory."""
+        assert self.figures
+        cell = self.cell
+        if np.median(self.figures.attempts.counts) >= cell.most_attempts:
+            return "max_attempts"
+        is_full = self.record["slots"] >= (cell.procedure.batch_size or cell.settings.batch_size)
+        return "batch_size" if is_full else None
+
+    def summary(self) -> dict[str, Any]:
+        """A figure of a cell that is not done is None, and never 0."""
+        tree, record, done = self.tree, dict(self.record), bool(self.figures)
+        record.pop("format_version", None)
+        return {
+            "name": self.cell.name,
+            **self.cell.labels,
+            "feasible": done,
+            "reason": None,
+            "selector": None,
+            **record,
+            **{key: tree.get(key) for key in ("peak_bytes", "seconds", "accuracy", "latency")},
+            "delivered_accuracy": self.delivered if done else None,
+            "tuning_accuracy": self.tuning if done else None,
+            "attempts_per_question": tree["attempts"] / tree["questions"] if done else None,
+            "bank": str(self.folder / BANK) if done else None,
+            "tuning_bank": str(self.folder / TUNING_BANK) if done else None,
+            **({"scores": tree} if done else {}),
+        }
