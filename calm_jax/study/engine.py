@@ -49,6 +49,7 @@ class ModelEngine:
         self.max_new_tokens, self._new_blocks = prompts.max_new_tokens, prompts.new_blocks
         self._shape, self.slots = cache_shape(model, decoding.kv), 0
         self._judge = verifier if isinstance(verifier, Judge) else None
+        self._measured: dict[Any, dict[str, int]] = {}
         if self._judge:
             for question in task.questions:
                 self._judge.compile(question.text, ["0", " the" * self.max_new_tokens])
@@ -70,6 +71,12 @@ class ModelEngine:
             self.slots = slots
 
     def memory(self) -> dict[str, int]:
+        """Measured again only for other slots, or when a verifier has compiled more."""
+        if (key := (self.slots, self._judge and len(self._judge.programs))) not in self._measured:
+            self._measured[key] = self._measure()
+        return self._measured[key]
+
+    def _measure(self) -> dict[str, int]:
         room, judge = self._tree.batch.room, self._judge
         programs = [*self._tree.batch.programs, *(judge.programs.values() if judge else ())]
         tables = 4 * room.slots * (room.width + room.ring + 5)  # `loop.Slots`, sent to each step
