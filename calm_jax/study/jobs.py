@@ -23,6 +23,7 @@ from calm_jax.core.mesh import make_mesh
 from calm_jax.data.prepare import prepare
 from calm_jax.errors import InputError
 from calm_jax.io.load import load
+from calm_jax.kernels.native import library
 from calm_jax.sample.drawing import Decoding
 from calm_jax.sample.verifiers import open_verifier
 from calm_jax.study.cell import CellRun
@@ -134,12 +135,14 @@ def run_cell(cell: Cell, model: Path, folder: Path, edition: int | None) -> dict
                 "so it would never prune. Lower `step`."
             )
         result = CellRun(cell, task, engine, folder, verifier).run()
+    is_cpu = jax.default_backend() == "cpu"
     machine = {
         "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "system": platform.platform(terse=True),
         "python": platform.python_version(),
         "jax": jax.__version__,
         "calm_jax": calm_jax.__version__,
+        **({"cpu_kernels": library.kernels().variant or "none"} if is_cpu else {}),
     }
     return result | {"process_peak_bytes": _process_peak(), "machine": machine}
 
