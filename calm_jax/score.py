@@ -27,7 +27,9 @@ def score_banks(
     tolerance: float = 0.01,
     baseline: str | None = None,
     prior: tuple[float, float] | None = None,
+    greedy: PathLike | Sequence[PathLike] = (),
     rubric: Mapping[str, float] | None = None,
+    task_weights: Mapping[str, float] | None = None,
     min_correct: int = 1,
     max_harmful: int = 0,
     columns: Mapping[str, str] | None = None,
@@ -48,11 +50,13 @@ def score_banks(
         grader: Grades every text again: "auto", "number", "math", "choice", "exact", or
             "FILE.py:NAME" for a function of the text and the gold.
         verifier: Scores each attempt: a token model, or a function of the question and the text.
-        split: What the learned selector holds out, "question" or "domain".
+        split: What the learned selector holds out, "question", "domain" or "model".
         tolerance: The difference between two systems that does not matter.
         baseline: The one system with which the others are compared.
         prior: The parameters of a Beta prior on a question's accuracy.
+        greedy: Banks of greedy answers, which a second posterior has in its prior.
         rubric: What each category of outcome scores.
+        task_weights: What each domain weighs in `task_weighted`. One that is not named weighs 1.
         min_correct: The correct attempts that BenignPass needs.
         max_harmful: The harmful attempts that it allows.
         columns: Where a file of another layout has each column, as in `{"gold": "answer"}`.
@@ -75,15 +79,14 @@ def score_banks(
             print(name, system["pass_at_k"]["8"], system["delivered"]["majority"]["8"])
         ```
     """
-    if split not in ("question", "domain"):
-        raise InputError(f"`split` is question or domain, not {split!r}.")
     settings = ScoreSettings(
         k=several(k),
         tolerance=tolerance,
         baseline=baseline,
         prior=prior,
         rubric=rubric,
-        split_by_domain=split == "domain",
+        split=split,
+        task_weights=task_weights,
         min_correct=min_correct,
         max_harmful=max_harmful,
         seed=seed,
@@ -100,7 +103,9 @@ def score_banks(
     banks = read_banks(several(paths), options)
     if graded and absolute(as_path(graded)) in map(absolute, banks.files):
         raise InputError(f"{graded} is among the banks that are read. Give `graded` another name.")
-    scores = compute_scores(banks, settings, verify)
+    plain = dataclasses.replace(options, keep_texts=False, keep_rows=False)
+    answers = read_banks(several(greedy), plain) if greedy else None
+    scores = compute_scores(banks, settings, verify, answers)
     tables = [table for one in scores.systems.values() for table in summary.system_tables(one)]
     result = Result(scores.to_json(), tables=[*tables, *summary.comparison_tables(scores)])
     if graded:

@@ -450,3 +450,48 @@ print(*sys.modules)
 """
     words = python("-c", script, write(tmp_path / "bank.jsonl", texts_of(["1", "2"]))).split()
     assert "Majority" in words and "jax" not in words
+
+
+def test_a_held_out_model_is_judged_by_what_the_others_taught(score, calm, tmp_path):
+    """A low entropy marks the right attempts of two systems, and the wrong ones of the third."""
+    rng, rows = np.random.default_rng(0), []
+    for system, slope in {"a": -2, "b": -2, "contrary": 1}.items():
+        verdicts = rows_of(system, rng.random((200, 6)) < 0.4)
+        rows += [row | {"entropy": rng.normal() + slope * row["correct"]} for row in verdicts]
+    for split, sign in ("question", 1), ("model", -1):
+        systems = score(rows, "--split", split)["systems"]
+        areas = [one["predictors"]["learned"]["auroc"] for one in systems.values()]
+        expected = stats.norm.cdf(np.array([2, 2, sign]) / 2**0.5)
+        np.testing.assert_allclose(areas, expected, atol=0.04)
+    alone = write(tmp_path / "alone.jsonl", rows[:1200])
+    assert "two or more systems" in calm.refused("score", alone, "--split", "model")
+
+
+def test_a_greedy_prior_gives_scorios_posterior(score, calm, tmp_path):
+    from scorio.eval import bayes
+
+    rng = np.random.default_rng(0)
+    sampled, greedy = rng.random((2, 40, 4)) < 0.3, rng.random((2, 40, 1)) < 0.7
+    rows = rows_of("a", sampled[0]) + rows_of("b", sampled[1])
+    repeated = rows_of("b", greedy[1].repeat(3, 1)) + rows_of("a", greedy[0])
+    systems = score(rows, "--greedy", write(tmp_path / "greedy.jsonl", repeated))["systems"]
+    for system, attempts, answers in zip(systems.values(), sampled, greedy, strict=True):
+        mean, spread = bayes(attempts * 1, np.array([0.0, 1.0]), answers * 1)
+        low, high = system["intervals"]["posterior"]["greedy"]["accuracy"]
+        assert system["posterior"]["greedy"] == {"accuracy": pytest.approx(mean), "questions": 40}
+        assert high - low == pytest.approx(2 * 1.96 * spread, rel=0.01)
+    others = write(tmp_path / "g.jsonl", rows_of("c", greedy[0]) + rows_of("d", greedy[1]))
+    assert "none is named a" in calm.refused("score", tmp_path / "bank.jsonl", "--greedy", others)
+
+
+@pytest.mark.parametrize(("weights", "share"), [("equal", 1 / 2), ("Rare=3", 3 / 4), ("rare=0", 0)])
+def test_a_task_weighs_what_it_is_given_whatever_its_size(score, calm, tmp_path, weights, share):
+    rows = rows_of("a", [[1, 1]] * 10 + [[0, 0]] * 90) + rows_of("b", [[0, 0]] * 10 + [[1, 0]] * 90)
+    rows = [row | {"domain": "rare" if row["question_id"] < 10 else "common"} for row in rows]
+    result = score(rows, "--task-weights", weights)
+    a, b = (one["task_weighted"]["accuracy"] for one in result["systems"].values())
+    assert (a, b) == pytest.approx((share, (1 - share) / 2))
+    difference = result["comparisons"][0]["differences"]["task_weighted/accuracy"]
+    assert difference["difference"] == pytest.approx(b - a)
+    refused = calm.refused("score", tmp_path / "bank.jsonl", "--task-weights", "rear=2")
+    assert "the domains are" in refused

@@ -284,3 +284,12 @@ def test_the_stability_of_a_ranking_is_scorios(source):
     assert answers.rank_stability(correct, 1) == pytest.approx(expected)
     assert expected < answers.rank_stability(correct, attempts // 2) < 1
     assert answers.rank_stability(correct, attempts) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("rates", [(0.5, 0.5), (0.9, 0.3), (0.05, 0.05)])
+def test_a_weighted_average_covers_when_few_questions_carry_half_the_weight(rates):
+    rng, weights = np.random.default_rng(0), np.repeat([1 / 8, 1 / 200], [8, 200])
+    draws = rng.random((1000, 208)) < np.repeat(rates, [8, 200])
+    found = [average(row, weights=weights) for row in draws]
+    assert np.mean([low <= np.mean(rates) <= high for _, low, high in found]) > 0.92
+    assert average(draws[0], weights=np.full(208, 3)) == pytest.approx(average(draws[0]))

@@ -16,6 +16,7 @@ from calm_jax.errors import InputError
 class HeldOut(enum.StrEnum):
     question = "question"
     domain = "domain"
+    model = "model"
 
 
 def command(
@@ -47,6 +48,13 @@ def command(
     prior: Annotated[
         str | None,
         Option(metavar="A,B", help="A Beta prior. By default 1,1, and fitted for extrapolation."),
+    ] = None,
+    greedy: Annotated[
+        list[str] | None, Option(metavar="BANK", help="Greedy answers, for a second posterior.")
+    ] = None,
+    task_weights: Annotated[
+        str | None,
+        Option(metavar="DOMAIN=WEIGHT,...", help="Or equal. A domain that is not named weighs 1."),
     ] = None,
     rubric: Annotated[
         str | None, Option(metavar="CATEGORY=WEIGHT,...", help="What each outcome scores.")
@@ -82,6 +90,7 @@ def command(
         "k": _items("--k", ",".join(k or ()), int, "1,4"),
         "prior": tuple(_items("--prior", prior, float, "1,1")) or None,
         "rubric": dict(_items("--rubric", rubric, _weight, "correct=1,partial=0.5,wrong=0")),
+        "task_weights": _task_weights(task_weights),
         "columns": options.mapping(columns, "--columns"),
     }
     result = calm_jax.score_banks(banks, **given)
@@ -98,6 +107,13 @@ def _items(option: str, text: str | None, read: Callable[[str], Any], example: s
         return [read(word) for word in text.split(",")] if text else []
     except ValueError:
         raise InputError(f"Cannot read {option} {text}. Write it like {example}.") from None
+
+
+def _task_weights(text: str | None) -> dict[str, float] | None:
+    if text is None:
+        return None
+    words = "" if text.strip().lower() == "equal" else text
+    return dict(_items("--task-weights", words, _weight, "algebra=2,logic=1"))
 
 
 def _weight(text: str) -> tuple[str, float]:

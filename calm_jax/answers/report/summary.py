@@ -61,8 +61,7 @@ def system_tables(figures: Figures) -> Iterator[TextTable]:
             [NAMES[name], show_number(one["auroc"], ".3f"), show_number(one["brier"], ".3f")]
             for name, one in tree["predictors"].items()
         ]
-        held_out = "domains" if figures.settings.split_by_domain else "questions"
-        title = f"Predicting which attempts are correct, on held-out {held_out}"
+        title = f"Predicting which attempts are correct, on held-out {figures.settings.split}s"
         yield TextTable(title, [["", "AUROC", "Mean squared error"], *rows])
     for kind in (kind for kind in ("domains", "categories") if kind in tree):
         rows = [
@@ -111,9 +110,19 @@ def _headline(figures: Figures) -> str:
 
 def _overview(tree: dict[str, Any]) -> Iterator[list[str]]:
     yield ["Accuracy", show_rate(tree["accuracy"])]
+    if weighted := tree.get("task_weighted"):
+        yield ["Accuracy, with weights for tasks", show_rate(weighted["accuracy"])]
+        for name in (name for name in weighted["delivered_from_all"] if name != "first"):
+            rate = weighted["delivered_from_all"][name]
+            yield [f"{NAMES[name]}, with weights for tasks", show_rate(rate)]
     if posterior := tree.get("posterior"):
         prior = "Posterior accuracy, prior Beta({:g}, {:g})".format(*posterior["prior"])
         yield [prior, show_rate(posterior["accuracy"])]
+        if greedy := posterior.get("greedy"):
+            title = (
+                f"The same, with greedy answers to {greedy['questions']:,} questions in the prior"
+            )
+            yield [title, show_rate(greedy["accuracy"])]
         for name, share in posterior.get("outcomes", {}).items():
             yield [f"Posterior share, uniform Dirichlet: {name}", show_rate(share)]
         if "rubric" in posterior:
@@ -134,7 +143,9 @@ def _differences(comparison: dict[str, Any]) -> list[list[str]]:
     differences, first, second = (comparison[key] for key in ("differences", "first", "second"))
     ks = [int(key.rpartition("/")[2]) for key in differences if key.startswith("delivered/")]
     k, shown = max(ks, default=0), {"accuracy": "Accuracy"}
-    for key in (key for key in differences if "/" in key):
+    if "task_weighted/accuracy" in differences:
+        shown["task_weighted/accuracy"] = "Accuracy, with weights for tasks"
+    for key in (key for key in differences if "/" in key and not key.startswith("task_")):
         name, last = key.split("/")[-2:]
         if k > 1 and last == str(k) and name != "first":
             shown[key] = f"{NAMES[name]}, k = {k}"

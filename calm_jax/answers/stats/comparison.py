@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from calm_jax.answers.banks.attempts import Attempts
-from calm_jax.answers.stats.figures import RETURNED, Figures, ScoreSettings
+from calm_jax.answers.stats.figures import RETURNED, TASK_WEIGHTED, Figures, ScoreSettings
 from calm_jax.answers.stats.intervals import Estimate, average, decide, paired_difference
 from calm_jax.answers.stats.posterior import UNIFORM, posterior_difference
 from calm_jax.answers.stats.rankings import bradley_terry, rank_stability, rasch
+from calm_jax.answers.stats.weighting import question_weights
 
 _MOST_FOR_ALL_PAIRS, _MOST_RANKED = 5, 50
 
@@ -58,6 +59,17 @@ def compare(
         difference = paired_difference(first.rates[key][ours], second.rates[key][theirs], groups)
         verdict = decide(difference, settings.tolerance)
         differences["/".join(key)] = {"difference": difference, "verdict": verdict}
+    if settings.task_weights is not None and first is not second:
+        domains = (first.attempts.domains[place] for place in ours)
+        weights = question_weights(domains, settings.task_weights)
+        for key in (k for k in first.rates if k in second.rates and k[0] in TASK_WEIGHTED):
+            rates = first.rates[key][ours], second.rates[key][theirs]
+            difference = paired_difference(*rates, groups, weights=weights)
+            verdict = decide(difference, settings.tolerance)
+            differences[f"task_weighted/{'/'.join(key)}"] = {
+                "difference": difference,
+                "verdict": verdict,
+            }
     accuracies = first.rates["accuracy",][ours], second.rates["accuracy",][theirs]
     result = {
         "questions": len(ours),

@@ -1,6 +1,7 @@
 """Which selectors a bank's columns allow, and how often each delivers a correct answer."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,22 +75,54 @@ def features(attempts: Attempts) -> dict[str, np.ndarray]:
 
 def predict(attempts: Attempts, by_domain: bool, seed: int) -> dict[str, Prediction]:
     """From all runtime signals, and as a baseline from the length alone."""
-    correct, signals = attempts.correct, attempts.numbers.keys() & SIGNALS
-    if not signals or attempts.groups.max() + 1 < FOLDS or correct.all() or not correct.any():
+    if not _can_learn(attempts):
         return {}
     if by_domain and len(set(attempts.domains)) < 2:
         raise InputError("`split` domain needs a 'domain' column with two or more values.")
     questions, domains = attempts.spread(attempts.groups), None
     if by_domain:
         domains = attempts.spread(np.unique(attempts.domains, return_inverse=True)[1])
-    tests = [test for _, test in held_out_splits(questions, domains, seed=seed)]
+    return _predict_together([attempts], questions, domains, seed)[0]
 
-    def fit(table: np.ndarray) -> Prediction:
-        chances = held_out_probabilities(table, correct, questions, domains, seed=seed)
-        area = auroc(_ranks_within(tests, chances), correct, questions)
-        return Prediction(chances, {"auroc": area, **calibration(chances, correct, questions)})
 
-    return {name: fit(table) for name, table in features(attempts).items()}
+def predict_across(systems: Sequence[Attempts], seed: int) -> list[dict[str, Prediction]]:
+    """Each system's, fitted on other systems and other questions, by the columns that all have."""
+    common = set.intersection(*(set(one.numbers) for one in systems))
+    if len(systems) < 2 or common.isdisjoint(SIGNALS):
+        raise InputError("`split` model needs two or more systems that have a signal in common.")
+    alike = [
+        dataclasses.replace(one, numbers={name: one.numbers[name] for name in common})
+        for one in systems
+    ]
+    problems = [[p or q for p, q in zip(one.pair_ids, one.ids, strict=True)] for one in systems]
+    counts = np.concatenate([one.counts for one in systems])
+    questions = np.unique(np.concatenate(problems), return_inverse=True)[1].repeat(counts)
+    owners = np.arange(len(systems)).repeat([len(one.correct) for one in systems])
+    return _predict_together(alike, questions, owners, seed)
+
+
+def _can_learn(attempts: Attempts) -> bool:
+    has_signals, is_mixed = attempts.numbers.keys() & SIGNALS, np.ptp(attempts.correct * 1)
+    return bool(has_signals and is_mixed and attempts.groups.max() + 1 >= FOLDS)
+
+
+def _predict_together(
+    systems: Sequence[Attempts], questions: np.ndarray, held_out: np.ndarray | None, seed: int
+) -> list[dict[str, Prediction]]:
+    correct, tables = np.concatenate([one.correct for one in systems]), [*map(features, systems)]
+    owners = np.arange(len(systems)).repeat([len(one.correct) for one in systems])
+    tests = [test for _, test in held_out_splits(questions, held_out, seed=seed)]
+    found: list[dict[str, Prediction]] = [{} for _ in systems]
+    for name in tables[0]:
+        table = np.concatenate([one[name] for one in tables])
+        chances = held_out_probabilities(table, correct, questions, held_out, seed=seed)
+        for place in (place for place, one in enumerate(systems) if _can_learn(one)):
+            own = owners == place
+            ranks = _ranks_within([test[own] for test in tests if test[own].any()], chances[own])
+            facts = correct[own], questions[own]
+            quality = {"auroc": auroc(ranks, *facts), **calibration(chances[own], *facts)}
+            found[place][name] = Prediction(chances[own], quality)
+    return found
 
 
 def _ranks_within(folds: list[np.ndarray], scores: np.ndarray) -> np.ndarray:

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from calm_jax.answers.banks.attempts import Attempts
-from calm_jax.answers.stats.delivery import deliver, find_selectors, predict
+from calm_jax.answers.stats.delivery import Prediction, deliver, find_selectors, predict
 from calm_jax.answers.stats.extrapolation import Extrapolation
 from calm_jax.answers.stats.intervals import Estimate, Z, average, percentile
 from calm_jax.answers.stats.posterior import UNIFORM, Prior, beta_posterior, dirichlet_posterior
 from calm_jax.answers.stats.subsets import benign_pass_at_k, geom_at_k, tail_pass_at_k
+from calm_jax.answers.stats.weighting import question_weights
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
 
 MAX_K, MAX_CATEGORIES = 1024, 50
 
 RETURNED = "delivered_from_all", "returned"
+TASK_WEIGHTED = "accuracy", "delivered_from_all"
 
 _ASSUMES_BETA = (
     "The intervals assume that questions' accuracies have a Beta distribution, and can miss by far "
@@ -38,7 +40,8 @@ class ScoreSettings:
     baseline: str | None = None
     prior: Prior | None = None  # by default uniform, and fitted to the bank for extrapolation
     rubric: Mapping[str, float] | None = None
-    split_by_domain: bool = False
+    split: str = "question"
+    task_weights: Mapping[str, float] | None = None  # by domain; any other weighs 1
     min_correct: int = 1
     max_harmful: int = 0
     seed: int = 0
@@ -48,6 +51,10 @@ class ScoreSettings:
             raise InputError(f"`k` takes whole numbers from 1 to {MAX_K}, such as 1,4.")
         if not 0 <= self.tolerance < 1:
             raise InputError("`tolerance` is a rate from 0 to 1. One point of accuracy is 0.01.")
+        if self.split not in ("question", "domain", "model"):
+            raise InputError(f"`split` is question, domain or model, not {self.split!r}.")
+        if not all(0 <= weight <= 1e9 for weight in (self.task_weights or {}).values()):
+            raise InputError("`task_weights` are numbers from 0 to 10⁹, as in algebra=2,logic=1.")
         if self.prior and (len(self.prior) != 2 or not all(1e-6 <= x <= 1e6 for x in self.prior)):
             raise InputError("`prior` takes a Beta distribution's two positive numbers, as in 1,1.")
 
@@ -55,7 +62,14 @@ class ScoreSettings:
 class Figures:
     """`tree` has the results, and `rates` each question's value of those that are plain means."""
 
-    def __init__(self, name: str, attempts: Attempts, settings: ScoreSettings) -> None:
+    def __init__(
+        self,
+        name: str,
+        attempts: Attempts,
+        settings: ScoreSettings,
+        predictions: dict[str, Prediction] | None = None,
+    ) -> None:
+        """Without `predictions`, the learned selectors are fitted on these attempts."""
         self.name, self.attempts, self.settings = name, attempts, settings
         self.rates: dict[Key, np.ndarray] = {}
         self.notes: list[str] = []
@@ -83,10 +97,14 @@ class Figures:
                 f"The attempts of {name} depend on each other, so it has no figures at k and no "
                 "posterior."
             )
-        self._add_selectors()
+        if predictions is None:
+            predictions = predict(attempts, settings.split == "domain", settings.seed)
+        self._add_selectors(predictions)
         self._add_breakdown("domains", attempts.domains)
         self._add_costs()
         self._add_serving()
+        if settings.task_weights is not None:
+            self._add_task_weighted(question_weights(attempts.domains, settings.task_weights))
 
     def _put(self, key: Key, figure: Any) -> None:
         branch = self.tree
@@ -193,10 +211,10 @@ class Figures:
         places = {name: place for place, name in enumerate(kinds)}
         return kinds, np.array([places.get(name, -1) for name in names])[codes]
 
-    def _add_selectors(self) -> None:
+    def _add_selectors(self, fitted: dict[str, Prediction]) -> None:
         attempts, settings = self.attempts, self.settings
         predictions = {}
-        for name, prediction in predict(attempts, settings.split_by_domain, settings.seed).items():
+        for name, prediction in fitted.items():
             predictions[name] = prediction.chances
             self._put(("predictors", name), prediction.quality)
         self.tree["delivered"] = {}
@@ -219,6 +237,11 @@ class Figures:
             inside = places[tag]
             accuracy = average(self.rates["accuracy",][inside], self.attempts.groups[inside])
             self._put((kind, tag or "none"), {"questions": len(inside), "accuracy": accuracy})
+
+    def _add_task_weighted(self, weights: np.ndarray) -> None:
+        for key in (key for key in self.rates if key[0] in TASK_WEIGHTED):
+            figure = average(self.rates[key], self.attempts.groups, weights=weights)
+            self._put(("task_weighted", *key), figure)
 
     def _add_costs(self) -> None:
         """Of one attempt. A selector at k pays k times as much."""

@@ -29,33 +29,48 @@ class Estimate(NamedTuple):
         return cls(float(value), float(min(value, *bounds)), float(max(value, *bounds)))
 
 
-def average(values: ArrayLike, groups: ArrayLike | None = None) -> Estimate:
+def average(
+    values: ArrayLike, groups: ArrayLike | None = None, *, weights: ArrayLike | None = None
+) -> Estimate:
     """The mean of a rate for each question. Questions with one label in `groups` count as one.
 
     The interval is the Bayesian bootstrap's, with half a question added at 0 and at 1, through the
     Beta distribution with its mean and variance. For right-or-wrong values that is Jeffreys's.
+    With `weights`, the questions count as many as Kish's effective number.
 
     >>> round(average([0] * 20).high, 3)
     0.117
     """
     values = _rates(values)
     sizes, sums = _by_group(groups, values)
-    count, size = len(sizes), sizes.mean()
+    count, size = float(len(sizes)), sizes.mean()
+    if weights is not None:
+        weights = _weights(weights, values)
+        _, sizes, sums = _by_group(groups, weights, weights * values)
+        size = sizes @ sizes / sizes.sum()
+        count = sizes.sum() / size
     mean = (sums.sum() / size + 0.5) / (count + 1)
     squares = np.sum((sums - sizes * mean) ** 2) / size**2 + (mean**2 + (1 - mean) ** 2) / 2
     shape = beta_shape(mean, squares / ((count + 1) * (count + 2)))
-    return Estimate.spanning(values.mean(), *special.betaincinv(*shape, TAILS))
+    return Estimate.spanning(
+        np.average(values, weights=weights), *special.betaincinv(*shape, TAILS)
+    )
 
 
 def paired_difference(
-    first: ArrayLike, second: ArrayLike, groups: ArrayLike | None = None
+    first: ArrayLike,
+    second: ArrayLike,
+    groups: ArrayLike | None = None,
+    *,
+    weights: ArrayLike | None = None,
 ) -> Estimate:
     """The mean of `first` less `second`, two rates for each of the same questions."""
     first, second = _rates(first), _rates(second)
     if first.shape != second.shape:
         raise InputError(f"Pairs need equal lengths, not {len(first)} and {len(second)}.")
-    _, low, high = average((first - second + 1) / 2, groups)
-    return Estimate.spanning(np.mean(first - second), 2 * low - 1, 2 * high - 1)
+    weights = None if weights is None else _weights(weights, first)
+    _, low, high = average((first - second + 1) / 2, groups, weights=weights)
+    return Estimate.spanning(np.average(first - second, weights=weights), 2 * low - 1, 2 * high - 1)
 
 
 def decide(difference: Estimate, tolerance: float) -> str:
@@ -103,6 +118,13 @@ def _rates(values: ArrayLike) -> np.ndarray:
     if values.ndim != 1 or not values.size or not np.all(np.abs(values - 0.5) <= 0.5 + 1e-9):
         raise InputError("Give one rate from 0 to 1 for each question, and at least one question.")
     return np.clip(values, 0, 1)
+
+
+def _weights(weights: ArrayLike, values: np.ndarray) -> np.ndarray:
+    weights = np.asarray(weights, float)
+    if weights.shape != values.shape or weights.min() < 0 or not 0 < weights.sum() < np.inf:
+        raise InputError("Give each question a weight of 0 or more, and one of them more than 0.")
+    return weights / weights.sum()
 
 
 def _by_group(groups: ArrayLike | None, *columns: np.ndarray) -> list[np.ndarray]:

@@ -8,8 +8,12 @@ import numpy as np
 from calm_jax.answers.banks.reader import Banks
 from calm_jax.answers.banks.verifier import Verifier, verify
 from calm_jax.answers.stats import comparison
+from calm_jax.answers.stats.delivery import predict_across
 from calm_jax.answers.stats.figures import Figures, ScoreSettings
+from calm_jax.answers.stats.greedy import greedy_posterior
 from calm_jax.answers.stats.intervals import Estimate
+from calm_jax.answers.stats.posterior import UNIFORM
+from calm_jax.answers.stats.weighting import require_known
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
 
@@ -41,16 +45,30 @@ class Scores:
 
 
 def compute_scores(
-    banks: Banks, settings: ScoreSettings | None = None, verifier: Verifier | None = None
+    banks: Banks,
+    settings: ScoreSettings | None = None,
+    verifier: Verifier | None = None,
+    greedy: Banks | None = None,
 ) -> Scores:
     """A `verifier` needs banks that were read with `keep_texts`."""
     settings, notes = settings or ScoreSettings(), list(banks.notes)
     if settings.baseline is not None and settings.baseline not in banks.systems:
         raise InputError(f"`baseline` must be one of the systems: {listed(banks.systems)}.")
+    if settings.task_weights is not None:
+        require_known(settings.task_weights, banks.systems.values())
+    verified = [verify(one, verifier) if verifier else one for one in banks.systems.values()]
+    fitted: Any = [None] * len(verified)
+    if settings.split == "model":
+        fitted = predict_across(verified, settings.seed)
     systems = {
-        name: Figures(name, verify(attempts, verifier) if verifier else attempts, settings)
-        for name, attempts in banks.systems.items()
+        name: Figures(name, attempts, settings, predictions)
+        for name, attempts, predictions in zip(banks.systems, verified, fitted, strict=True)
     }
+    notes += greedy.notes if greedy else []
+    for name, figures in systems.items():
+        if greedy and (posterior := figures.tree.get("posterior")):
+            prior = settings.prior or UNIFORM
+            posterior["greedy"] = greedy_posterior(name, figures.attempts, greedy.systems, prior)
     notes += [note for figures in systems.values() for note in figures.notes]
     for name, figures in systems.items():
         scores = figures.attempts.numbers.get("verifier_score")
