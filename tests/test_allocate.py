@@ -137,3 +137,22 @@ def test_bench_counts_the_bytes_of_each_format(calm):
     # of 8 pages, the length, and the 2 exact pages of the keys and of the values.
     assert packed["bytes"] == dense["bytes"] // 4 + dense["bytes"] // 4 + 4 * (8 + 1 + 2 * 2)
     assert packed["speedup"] == dense["seconds"] / packed["seconds"]
+
+
+def test_a_head_of_zeros_gives_its_bits_to_the_other(calm, text, tmp_path):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
+    folder = hugging_face_folder("llama3", tmp_path, max_position_embeddings=512, **heads)
+    stored = load_file(folder / "model.safetensors")
+    for name in (name for name in stored if "v_proj" in name or "k_proj" in name):
+        stored[name][: len(stored[name]) // 2] = 0
+    save_file(stored, folder / "model.safetensors")
+    out = tmp_path / "kv.json"
+    options = "--budget", "k3v3", "--calibration", text, "--window", 128, "--out", out
+    whole = calm("allocate", folder, *options)
+    for method in "norm", "sensitivity":
+        split = calm("allocate", folder, *options, "--by-head", "--method", method)
+        assert [layer[0] for layer in split["bits"]] == [[2, 2]] * 2
+        assert (split["mean_bits"], split["cache_bytes"]) == (3, whole["cache_bytes"])
+    assert sum(split["errors"]["measured"]) < sum(whole["errors"]["measured"]) / 2
+    planned = calm("plan", folder, "--kv", out, "--dtype", "float32")
+    assert planned["cache_bytes"] == whole["cache_bytes"]

@@ -117,6 +117,10 @@ def test_a_format_is_read_from_a_name_or_a_file(tmp_path):
     assert CacheFormat.parse(tmp_path / "new" / "bits.json") == format
     with pytest.raises(InputError, match="2 layers, and the model has 3"):
         format.layers(3)
+    (by_head := CacheFormat((((8, 2), (3, 4)),))).save(tmp_path / "heads.json")
+    assert CacheFormat.parse(tmp_path / "heads.json") == by_head
+    with pytest.raises(InputError, match="2 KV heads, and the model has 3"):
+        by_head.layers(2, 3)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +132,8 @@ def test_a_format_is_read_from_a_name_or_a_file(tmp_path):
         ({"format_version": 2, "bits": [[4, 2]]}, "version"),
         ({"format_version": 1}, "has no bits"),
         ({"format_version": 1, "bits": [4, 2]}, "list of pairs"),
+        ({"format_version": 1, "bits": [[4, 2], [[4, 2], [2, 2]]]}, "all need them"),
+        ({"format_version": 1, "bits": [[[4, 2], 3]]}, "list of pairs"),
         ({"format_version": 1, "bits": [[4, 2.0]]}, "not 2.0"),
         ({"format_version": 1, "bits": [[4, 2]], "windows": 64}, "'windows'"),
         ({"format_version": 1, "bits": [[4, 2]], "layout": ["kivi"]}, "layout is"),

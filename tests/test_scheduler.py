@@ -92,6 +92,25 @@ def test_attempts_share_the_exact_end_of_their_prompt(name, lengths):
         assert tokens == twin[: len(tokens)].tolist()
 
 
+def test_each_head_is_read_with_its_own_bits():
+    kv, rng = CacheFormat((((2, 4), (8, 3)),), "tokenwise"), np.random.default_rng(3)
+    asked = requests(rng, [20, 40], 2)
+    drawn, _ = run(asked, kv, new=20, slots=4)
+    for (prompt, key), tokens in zip(asked, drawn, strict=True):
+        whole = np.pad([*prompt, *tokens], (0, 128 - len(prompt) - len(tokens)))
+        twin = redraw(model(), kv, whole, len(prompt), jax.random.wrap_key_data(key))
+        assert tokens == twin[: len(tokens)].tolist()
+
+    @jax.jit
+    def attend(cache, q, k, v):
+        return jax.numpy.split(cache.append(k, v).attend(q), 2, axis=2)
+
+    qkv = [rng.normal(size=(1, 40, heads, 32)).astype(np.float32) for heads in (4, 2, 2)]
+    for head, mixed in enumerate(attend(branches(model(), kv)[0], *qkv)):
+        [alike, *_] = branches(model(), CacheFormat((kv.bits[0][head],), "tokenwise"))
+        np.testing.assert_allclose(mixed, attend(alike, *qkv)[head], atol=1e-5)
+
+
 def test_a_quantized_cache_is_never_larger_than_the_exact_one():
     rng, exact = np.random.default_rng(0), cache_shape(model(), CacheFormat())
     shapes = [cache_shape(model(), CacheFormat.parse(n)) for n in ("k8v8", "k4v4", "k8v8-r128")]

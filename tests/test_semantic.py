@@ -10,7 +10,7 @@ from scipy.spatial import distance
 
 from calm_jax import InputError, load
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.semantic import Neighbours, find_neighbours
+from calm_jax.decode.semantic import Neighbours, find_neighbours, scattered
 
 EMBEDDINGS = np.random.default_rng(0).normal(size=(12, 3))
 EMBEDDINGS[7] = EMBEDDINGS[2]
@@ -91,3 +91,21 @@ def test_calm_and_bad_counts_are_refused():
         Sampler(semantic=4).check(random_calm())
     with pytest.raises(InputError, match="1 to 256 neighbours"):
         Sampler(semantic=0)
+
+
+def test_the_control_keeps_the_weights_and_scatters_them_over_other_content_tokens(calm, tmp_path):
+    is_content = np.arange(500) % 5 > 0
+    nearest = find_neighbours(np.random.default_rng(0).normal(size=(500, 8)), is_content, 30)
+    control = scattered(nearest)
+    own, others = np.split(np.asarray(control.ids), [1], 1)
+    np.testing.assert_array_equal(control.weights, nearest.weights)
+    assert (own[:, 0] == np.arange(500)).all() and (others != own).all()
+    counts = np.bincount(others.ravel(), minlength=500)
+    assert not counts[~is_content].any() and stats.chisquare(counts[is_content]).pvalue > 1e-3
+    assert (others[..., None] == np.asarray(nearest.ids)[:, None]).any(-1).mean() < 0.1
+
+    command = "generate", hugging_face_folder("llama3", tmp_path), "--prompt", "w5 w6"
+    options = "--temperature", 0, "--semantic", 6, "--top-k", 5, "--max-new-tokens", 12
+    drawn = [calm(*command, *options, *more)["outputs"] for more in ([], ["--random-neighbours"])]
+    assert drawn[0][0]["tokens"] != drawn[1][0]["tokens"]
+    assert "Give both" in calm.refused(*command, "--random-neighbours")

@@ -13,8 +13,11 @@ import yaml
 from scipy import stats
 
 from calm_jax._util.paths import as_path
+from calm_jax.answers import decide, paired_difference
 from calm_jax.answers.stats.intervals import percentile
 from calm_jax.errors import InputError
+from calm_jax.study import forecast
+from calm_jax.study.cell import CellRun, read_rows
 from calm_jax.study.fitting import Infeasible, fit_memory
 from calm_jax.study.grid import read_study
 from calm_jax.study.plots import best_by_budget
@@ -383,3 +386,24 @@ def test_each_case_gets_its_own_answer_and_a_place_on_the_map(tmp_path):
     assert best == {(1000, 2): "exact", (600, 2): "k4v2", (1000, 3): "k4v2"}
     assert tight["sentence"] in Path(report["report"]).read_text()
     assert (tmp_path / "out" / "map.png").exists()
+
+
+@pytest.mark.parametrize(("questions", "tolerance"), [(200, 0.02), (1000, 0)])
+def test_the_forecast_difference_gets_its_verdict_four_times_in_five(questions, tolerance):
+    gap, rng = forecast.detectable_difference(questions, tolerance), np.random.default_rng(0)
+    draws = rng.choice(3, (1000, questions), p=[0.1 + gap / 2, 0.1 - gap / 2, 0.8])
+    verdicts = [decide(paired_difference(row == 0, row == 1), tolerance) for row in draws]
+    assert verdicts.count("better") / 1000 == pytest.approx(0.8, abs=0.05)
+
+
+def test_the_forecast_time_is_what_the_cells_then_take(calm, tmp_path):
+    sizes = {"questions": 5, "tuning_questions": 5, "modes": "attempts,resources"}
+    cells, paces, total = open_study(tmp_path, {"a": {}, "b": {}}, **sizes).study.cells, [], 0
+    for cell in cells:
+        engine, folder = scripted.Scripted(), as_path(tmp_path / cell.name)
+        CellRun(cell, cell.open_task(None), engine, folder, None, engine.clock).run(paces.append)
+        banked = (row for bank in folder.glob("*.jsonl") for row in read_rows(bank))
+        total += sum({row["question_id"]: row["latency"] for row in banked}.values())
+    assert len(paces) == 4
+    assert forecast.total_seconds(cells, 7, paces[0]) == pytest.approx(total + 4 * 7)
+    assert calm("study", tmp_path / "study.yaml", "--dry-run")["forecast"]["deadline_seconds"] == 40

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from calm_jax._util.manifests import Manifest
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
@@ -34,21 +34,25 @@ class CacheFormat:
 
     Attributes:
         bits: The bits of the keys and of the values (2, 3, 4 or 8): one pair for all layers, or a
-            pair for each.
+            pair for each. In place of its pair, every layer may have a pair for each KV head.
         layout: KIVI's, or "tokenwise", which groups keys as it does values and keeps nothing exact.
         window: How many of the newest positions KIVI's layout keeps exact. A multiple of 32.
     """
 
-    bits: tuple[tuple[int, int], ...] = ()
+    bits: tuple[Any, ...] = ()
     layout: Layout = "kivi"
     window: int = PAGE
 
     def __post_init__(self) -> None:
         try:
-            object.__setattr__(self, "bits", tuple((k, v) for k, v in self.bits))
+            object.__setattr__(self, "bits", tuple(map(_read_layer, self.bits)))
         except (TypeError, ValueError):
             raise InputError("bits is a list of pairs, such as [[4, 2]].") from None
-        for bits in (bits for pair in self.bits for bits in pair):
+        if len({len(layer) * isinstance(layer[0], tuple) for layer in self.bits}) > 1:
+            raise InputError(
+                "If one layer has bits for each head, all need them for as many heads."
+            )
+        for bits in (bits for pair in self._pairs for bits in pair):
             if type(bits) is not int or bits not in BITS:
                 raise InputError(f"Keys and values take 2, 3, 4 or 8 bits, not {bits!r}.")
         if self.layout not in get_args(Layout):
@@ -101,7 +105,17 @@ class CacheFormat:
         """The longest sequence that is read without any error, if `bits` are set."""
         return self.window + PAGE - 1 if self.layout == "kivi" else 0
 
-    def layers(self, count: int) -> tuple[LayerFormat, ...]:
+    @property
+    def _parts(self) -> int:
+        """Into how many caches a layer's is split."""
+        return len(self._pairs) // len(self.bits) if self.bits else 1
+
+    @property
+    def _pairs(self) -> list[Any]:
+        return [p for layer in self.bits for p in (layer if type(layer[0]) is tuple else [layer])]
+
+    def layers(self, count: int, kv_heads: int | None = None) -> tuple[LayerFormat, ...]:
+        """One for each of `count` layers. With bits for each head, one for each head of each."""
         if not self.bits:
             return (LayerFormat(),) * count
         if len(self.bits) not in (1, count):
@@ -109,9 +123,22 @@ class CacheFormat:
                 f"`kv` has bits for {len(self.bits)} layers, and the model has {count}. "
                 "Run `calm allocate` on this model."
             )
+        if self._parts not in (1, kv_heads):
+            fault = f"the model has {kv_heads}" if kv_heads else "this takes one pair for all"
+            raise InputError(f"`kv` has bits for {self._parts} KV heads, and {fault}.")
         kivi = self.layout == "kivi"
-        formats = [LayerFormat(Codec(k, kivi), Codec(v), kivi * self.window) for k, v in self.bits]
-        return tuple(formats * (count // len(formats)))
+        window = kivi * self.window
+        formats = [LayerFormat(Codec(k, kivi), Codec(v), window) for k, v in self._pairs]
+        return tuple(formats * (count // len(self.bits)))
+
+
+def _read_layer(layer: Any) -> tuple[Any, ...]:
+    if len(layer) and all(isinstance(head, list | tuple) for head in layer):
+        return tuple((k, v) for k, v in layer)
+    keys, values = layer
+    if isinstance(keys, list | tuple):
+        raise TypeError
+    return keys, values
 
 
 EXACT = CacheFormat()

@@ -7,12 +7,12 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from calm_jax.cache.allocator import pages_for
-from calm_jax.cache.formats import LayerFormat
+from calm_jax.cache.formats import CacheFormat, LayerFormat
 from calm_jax.cache.paged import Pool, empty_pool
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention.pages import PAGE, ring_length
@@ -97,9 +97,14 @@ def room_for(prompts: Sequence[Prompt], new: int, slots: int, ring: int = 0) -> 
 class CacheShape:
     """All that a model's cache depends on, apart from its `CacheCapacity`."""
 
-    layers: tuple[LayerFormat, ...]
-    heads: tuple[int, int]  # how many KV heads there are, and their size
+    layers: tuple[LayerFormat, ...]  # of the pools, of which a layer has one, or one for each head
+    heads: tuple[int, int]  # how many KV heads a pool has, and their size
     dtype: Any
+
+    @classmethod
+    def of(cls, kv: CacheFormat, layers: int, heads: tuple[int, int], dtype: Any) -> Self:
+        formats = kv.layers(layers, heads[0])
+        return cls(formats, (heads[0] * layers // len(formats), heads[1]), dtype)
 
     @property
     def ring(self) -> int:

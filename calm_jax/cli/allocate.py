@@ -37,6 +37,7 @@ def command(
     method: Annotated[
         AllocationMethod, Option(case_sensitive=False)
     ] = AllocationMethod.sensitivity,
+    by_head: Annotated[bool, Option("--by-head", help="Give each KV head its own bits.")] = False,
     calibration: Annotated[
         list[str] | None,
         Option(metavar="INPUT", help="Text on which the attention error is measured."),
@@ -68,13 +69,22 @@ def command(
     report(result, _describe(result), as_json)
 
 
+def _keys_and_values(bits: Any) -> list[str]:
+    heads = [bits] if isinstance(bits[0], int) else bits
+    return [" ".join(map(str, side)) for side in zip(*heads, strict=True)]
+
+
 def _describe(result: dict[str, Any]) -> str:
     from calm_jax.cache.size import show_bytes
 
     errors = result["errors"]
     header = ["Layer", "Keys", "Values", *(name.replace("_", " ").capitalize() for name in errors)]
     rows = [
-        [*map(str, (layer, *bits)), *(f"{column[layer]:.2e}" for column in errors.values())]
+        [
+            str(layer),
+            *_keys_and_values(bits),
+            *(f"{column[layer]:.2e}" for column in errors.values()),
+        ]
         for layer, bits in enumerate(result["bits"])
     ]
     summary = (

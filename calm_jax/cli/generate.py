@@ -39,6 +39,7 @@ def command(
     top_p: options.TopP = 1.0,
     min_p: options.MinP = 0.0,
     semantic: options.Semantic = None,
+    random_neighbours: options.RandomNeighbours = False,
     stop: options.Stop = None,
     chat: options.Chat = False,
     truncate: options.Truncate = False,

@@ -103,6 +103,9 @@ Semantic = Annotated[
     int | None,
     Option(metavar="N", help="Semantic Sampling over N neighbours, such as 8. Not for CALM."),
 ]
+RandomNeighbours = Annotated[
+    bool, Option("--random-neighbours", help="The control for --semantic: random tokens instead.")
+]
 Truncate = Annotated[
     bool, Option("--truncate", help="Drop the start of a prompt that exceeds the context.")
 ]

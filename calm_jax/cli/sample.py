@@ -76,6 +76,7 @@ def command(
     top_p: Annotated[float | None, Option(metavar="P", help="Likewise.")] = None,
     min_p: Annotated[float | None, Option(metavar="P", help="Likewise.")] = None,
     semantic: options.Semantic = None,
+    random_neighbours: options.RandomNeighbours = False,
     agreement_draws: Annotated[
         int, Option(min=0, max=1024, metavar="N", help="CALM's further draws for its signal.")
     ] = 8,

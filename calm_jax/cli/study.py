@@ -36,7 +36,8 @@ def command(
     given: Any = options.arguments(locals()) | {"shard": options.shard(shard)}
     result = calm_jax.run_study(**given)
     if dry_run:
-        return report(result, "\n".join(cell["name"] for cell in result.cells), as_json)
+        names = "\n".join(cell["name"] for cell in result.cells)
+        return report(result, f"{names}\n\n{result.forecast['sentence']}", as_json)
     reasons = [f"{cell['name']}: {cell['reason']}" for cell in result.cells if cell["reason"]]
     lines = [columns(result.overview), *reasons, result.recommendation["sentence"]]
     report(result, "\n\n".join([*lines, f"Report: {result.report}"]), as_json)

@@ -18,14 +18,14 @@ from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention.pages import BITS
 from calm_jax.models.base import cache_shape
 
-Coefficients = Float[np.ndarray, "layers 2"]  # of the keys and of the values
+Coefficients = Float[np.ndarray, "layers parts 2"]  # of keys and values. A part is a head, or all.
 
 _NEXT = dict(itertools.pairwise(BITS))
 _KEY_FAVOUR = 8.0  # gives K4V2 at three bits a number, and K4V4 at four
 _PROBE_BITS = 4
 
 
-def spend(coefficients: Coefficients, total: int) -> Int[np.ndarray, "layers 2"]:
+def spend(coefficients: Coefficients, total: int) -> Int[np.ndarray, "layers parts 2"]:
     """From two bits everywhere, takes the best upgrade for each bit until none fits in `total`."""
     weights, bits = coefficients.ravel(), [min(BITS)] * coefficients.size
 
@@ -47,6 +47,7 @@ class Allocator:
     like: CacheFormat  # gives the layout and the window
     length: int  # tokens, of the sequence whose bytes are counted
     windows: Int[np.ndarray, "windows tokens"] | None = None  # of calibration text
+    by_head: bool = False
     _sensitivity: Coefficients | None = None
 
     def __post_init__(self) -> None:
@@ -64,8 +65,14 @@ class Allocator:
     def layers(self) -> int:
         return self.model.config.backbone.layers
 
+    @property
+    def parts(self) -> int:
+        return self.model.config.backbone.num_kv_heads if self.by_head else 1
+
     def format(self, bits: Any) -> CacheFormat:
-        return dataclasses.replace(self.like, bits=np.reshape(bits, (-1, 2)).tolist())
+        """From one pair for all, or from all pairs."""
+        bits = np.broadcast_to(bits, (self.layers, self.parts, 2))
+        return dataclasses.replace(self.like, bits=(bits if self.by_head else bits[:, 0]).tolist())
 
     def nbytes(self, kv: CacheFormat) -> int:
         positions = -(-self.length // self.model.block_size)
@@ -74,7 +81,7 @@ class Allocator:
 
     def total_bits(self, budget: str) -> int:
         """Summed over all keys and values, from mean bits, a format to equal, or a size."""
-        count, budget = 2 * self.layers, budget.strip()
+        count, budget = 2 * self.layers * self.parts, budget.strip()
         least, step = (self.nbytes(self.format([b, b])) for b in BITS[:2])
         if re.fullmatch(r"\d{1,9}(\.\d{1,9})?", budget):
             if not min(BITS) <= float(budget) <= max(BITS):
@@ -84,13 +91,16 @@ class Allocator:
                 )
             return int(float(budget) * count + 1e-6)
         if budget[:1].lower() == "k":
-            if (equal := CacheFormat.parse(budget)) != self.format(equal.bits):
+            if (equal := CacheFormat.parse(budget)) != dataclasses.replace(
+                self.like, bits=equal.bits
+            ):
                 raise InputError(
                     f"`budget` {budget} has another layout or exact window than `layout` and "
                     "`exact_window` give. Make them agree, or give the budget in bits."
                 )
-            formats = equal.layers(self.layers)
-            return sum((layer.keys.bits or 0) + (layer.values.bits or 0) for layer in formats)
+            formats = cache_shape(self.model, equal).layers
+            bits = sum((one.keys.bits or 0) + (one.values.bits or 0) for one in formats)
+            return bits * count // (2 * len(formats))
         if (size := parse_bytes(budget, "`budget`")) < least:
             raise InputError(
                 f"{self.length:,} tokens need {least:,} bytes ({show_bytes(least)}) at two bits, "
@@ -101,15 +111,16 @@ class Allocator:
         return min(BITS) * count + (size - least) * count // (step - least)
 
     def fixed(self) -> Coefficients:
-        return np.tile([_KEY_FAVOUR, 1], (self.layers, 1))
+        return np.tile([_KEY_FAVOUR, 1], (self.layers, self.parts, 1))
 
     def swapped(self) -> Coefficients:
-        return self.fixed()[:, ::-1]
+        return self.fixed()[..., ::-1]
 
     def norm(self) -> Coefficients:
         attentions = (layer.attention for layer in self.model.backbone.layers)
         matrices = (x.weight.materialize() for a in attentions for x in (a.keys, a.values))
-        return np.reshape([np.square(np.float64(matrix)).sum() for matrix in matrices], (-1, 2))
+        norms = [np.square(np.float64(m)).sum(0).reshape(self.parts, -1).sum(1) for m in matrices]
+        return np.reshape(norms, (-1, 2, self.parts)).swapaxes(1, 2)
 
     def sensitivity(self) -> Coefficients:
         if self.windows is None:
@@ -120,7 +131,7 @@ class Allocator:
         if self._sensitivity is None:
             probe = self.format([_PROBE_BITS] * 2)
             errors = relative_errors(self.model, self.windows, probe, "Measuring sensitivity")
-            self._sensitivity = np.stack([errors.from_keys, errors.from_values], 1) * 4**_PROBE_BITS
+            self._sensitivity = np.stack([errors.from_keys, errors.from_values], 2) * 4**_PROBE_BITS
         return self._sensitivity
 
     def allocate(self, method: str, budget: str) -> "Allocation":
@@ -130,9 +141,9 @@ class Allocator:
         if self.windows is not None:
             found = relative_errors(self.model, self.windows, kv, "Measuring the error")
             errors = {
-                "predicted": (self.sensitivity() * 4.0**-bits).sum(1).tolist(),
-                "first_order": found.first_order.tolist(),
-                "measured": found.measured.tolist(),
+                "predicted": (self.sensitivity() * 4.0**-bits).sum((1, 2)).tolist(),
+                "first_order": found.first_order.sum(1).tolist(),
+                "measured": found.measured.sum(1).tolist(),
             }
         return Allocation(kv, self.nbytes(kv), errors)
 
@@ -157,9 +168,11 @@ class Allocation(NamedTuple):
             "measured": ("measured", "o-"),
         }
         with figure(path, panels=1 + bool(self.errors)) as axes:
-            layers, bits = np.arange(len(self.kv.bits)), np.transpose(self.kv.bits)
+            bits = np.reshape(self.kv.bits, (-1, 2)).T
+            share = len(self.kv.bits) / bits.shape[1]  # of its layer's width, for each head
+            places = (np.arange(bits.shape[1]) + 0.5) * share - 0.5
             for shift, name, heights in zip((-0.2, 0.2), ("keys", "values"), bits, strict=True):
-                axes[0].bar(layers + shift, heights, 0.4, label=name)
+                axes[0].bar(places + shift * share, heights, 0.4 * share, label=name)
             axes[0].set(ylabel="Bits", yticks=BITS, ylim=(0, 1.2 * bits.max()))
             for name, errors in self.errors.items():
                 axes[1].plot(errors, styles[name][1], label=styles[name][0], markersize=4)

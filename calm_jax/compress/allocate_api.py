@@ -30,6 +30,7 @@ def allocate_bits(
     out: PathLike = "kv.json",
     *,
     method: str = "sensitivity",
+    by_head: bool = False,
     calibration: PathLike | Sequence[PathLike] = (),
     windows: int = 8,
     window: int | None = None,
@@ -49,6 +50,7 @@ def allocate_bits(
         budget: Mean bits (3.5), a format to equal ("k4v2"), or a size for `length` ("64MiB").
         out: A JSON file, which `kv` takes everywhere. A plot goes beside it.
         method: "sensitivity", "fixed", "swapped" or "norm".
+        by_head: Whether each KV head gets bits of its own, and not only each layer.
         calibration: Text on which the attention's error is measured.
         windows: Of that text.
         window: The most tokens in each. By default 512 blocks.
@@ -92,7 +94,7 @@ def allocate_bits(
                 inputs=inputs, windows=windows, window=tokens, seed=seed, reader=reader
             )
             rows = text.read(config, loaded.window, loaded.tokenizer, str(model))
-        allocator = Allocator(measured, like, length or measured.context, rows)
+        allocator = Allocator(measured, like, length or measured.context, rows, by_head)
         allocation = allocator.allocate(method, str(budget))
     allocation.kv.save(path)
     if is_free := may_plot(plot := path.with_suffix(".png")):

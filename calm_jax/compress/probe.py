@@ -1,6 +1,7 @@
 """Measures each layer's attention error on text, with every layer reading an exact input."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Int
 from calm_jax._util.progress import progress
 from calm_jax.cache import EXACT, Branches, CacheFormat
 from calm_jax.compress.attention_error import LayerErrors, layer_errors
-from calm_jax.models.base import LanguageModel, branches
+from calm_jax.models.base import LanguageModel, branches, cache_shape
 
 
 @jax.tree_util.register_dataclass
@@ -37,13 +38,18 @@ def _attention_inputs(model: LanguageModel, tokens: Array) -> list[tuple[Array, 
 def relative_errors(
     model: LanguageModel, windows: Int[np.ndarray, "windows tokens"], kv: CacheFormat, title: str
 ) -> LayerErrors:
-    """Each field is an array over the layers, as a share of the output's squared length."""
-    sums = []
+    """Each field is [layers, 1], or [layers, heads] if `kv` has bits for each head.
+
+    It is a share of the squared length of the layer's whole output.
+    """
+    sums, formats = [], cache_shape(model, kv).layers
     with progress(title, len(windows)) as advance:
         for tokens in windows:
             inputs = _attention_inputs(model, tokens)
-            layers = zip(kv.layers(len(inputs)), inputs, strict=True)
-            sums.append(jax.device_get([layer_errors(format, *qkv) for format, qkv in layers]))
+            parts = len(formats) // len(inputs)
+            split = (zip(*(jnp.split(x, parts, 2) for x in qkv), strict=True) for qkv in inputs)
+            pairs = zip(formats, itertools.chain(*split), strict=True)
+            sums.append(jax.device_get([layer_errors(format, *qkv) for format, qkv in pairs]))
             advance(1)
-    totals = np.array(sums, np.float64).sum(0).T
-    return LayerErrors(*(totals / totals[0].clip(1e-30)))
+    totals = np.array(sums, np.float64).sum(0).T.reshape(-1, len(inputs), parts)
+    return LayerErrors(*(totals / totals[0].sum(1, keepdims=True).clip(1e-30)))

@@ -43,6 +43,7 @@ def generate(
     top_p: float = 1.0,
     min_p: float = 0.0,
     semantic: int | None = None,
+    random_neighbours: bool = False,
     stop: str | Sequence[str] = (),
     chat: bool = False,
     truncate: bool = False,
@@ -69,6 +70,7 @@ def generate(
         min_p: And then among those with at least this share of the likeliest one's probability.
         semantic: Semantic Sampling, in which each of those tokens is weighed together with its
             nearest embeddings, this many with its own. `top_k` is then 20 by default.
+        random_neighbours: Its control, in which random tokens take the nearest ones' weights.
         chat: Whether each prompt is a user's message, for the tokenizer's chat template.
         truncate: Whether a prompt that is too long loses its start instead of being refused.
         batch_size: How many sequences decode together. One that ends makes way for the next.
@@ -92,6 +94,7 @@ def generate(
         top_p=top_p,
         min_p=min_p,
         semantic=semantic,
+        random_neighbours=random_neighbours,
     )
     texts, stop = several(prompts), several(stop)
     if not texts or max_new_tokens < 1 or batch_size < 1:

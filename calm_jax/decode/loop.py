@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from calm_jax.cache import Branches, PagedCache
+from calm_jax.cache import EXACT, PagedCache
 from calm_jax.cache.branches import Trunk
 from calm_jax.cache.formats import LayerFormat
 from calm_jax.cache.paged import NO_PAGE, Pool, Unsealed, paginate, seal, sharded
@@ -19,6 +19,7 @@ from calm_jax.core.sharding import constrain, shards, split_batch
 from calm_jax.decode.sampler import Sampler
 from calm_jax.kernels.paged_attention.pages import PAGE, Pages
 from calm_jax.models import LanguageModel
+from calm_jax.models.base import branches, extend_apart
 
 MAX_STEPS = PAGE  # of one call of `decode`, which seals a page only at its start
 
@@ -64,7 +65,7 @@ def _placed(state: State) -> State:
 
 def empty_state(model: LanguageModel, *, shape: CacheShape, room: CacheCapacity) -> State:
     tokens = jnp.zeros((1, model.block_size), jnp.int32)
-    like, _ = jax.eval_shape(model.extend, (Branches(),) * len(shape.layers), tokens)
+    like, _ = jax.eval_shape(model.extend, branches(model, EXACT), tokens)
     return _placed(State(shape.empty(room), jnp.zeros((room.slots, like.shape[-1]), like.dtype)))
 
 
@@ -78,12 +79,12 @@ def prefill(
     """Reads a prompt of `length` blocks into the pages `ids`."""
     # With an exact window, the prompt's own attention is exact too.
     formats = (LayerFormat() if k.window else LayerFormat(k.codec, v.codec) for k, v in state.pools)
-    hidden, read = model.extend(tuple(map(Trunk, formats)), tokens[None])
+    hidden, read = extend_apart(model, tuple(map(Trunk, formats)), tokens[None])
     pools, recent = [], []
-    for pool, branches in zip(state.pools, read, strict=True):
+    for pool, trunk in zip(state.pools, read, strict=True):
         k, v = (
             paginate(x, length[None], pages.codec, pages.window)
-            for pages, [x] in zip(pool, (branches.keys, branches.values), strict=True)
+            for pages, [x] in zip(pool, (trunk.keys, trunk.values), strict=True)
         )
         pools.append((pool[0].put(ids[None], k), pool[1].put(ids[None], v)))
         recent.append((k.recent, v.recent))
@@ -220,7 +221,7 @@ def decode(
             caches = tuple(
                 Unsealed(*_with_rings(pool, rings), table, lengths) for pool in state.pools
             )
-            hidden, caches = model.extend(caches, new.value)
+            hidden, caches = extend_apart(model, caches, new.value)
             return _placed(
                 State(tuple(_with_rings(cache[:2], None) for cache in caches), hidden[:, 0])
             )

@@ -37,6 +37,7 @@ class Sampler:
     top_p: float = 1.0
     min_p: float = 0.0
     semantic: int | None = None
+    random_neighbours: bool = False
     by_token: bool = False
     plain_fallback: bool = False  # a plain draw where no blocks match, for banks that began so
 
@@ -53,6 +54,8 @@ class Sampler:
             raise InputError("`top_p` is above 0 and at most 1, and `top_k` is at least 1.")
         if not 0 <= self.min_p <= 1:
             raise InputError(f"`min_p` is from 0 to 1, not {self.min_p}.")
+        if self.random_neighbours and not self.semantic:
+            raise InputError("`random_neighbours` is the control for `semantic`. Give both.")
         if self.semantic is not None and not 1 <= self.semantic <= MAX_NEIGHBOURS:
             raise InputError(
                 f"`semantic` takes 1 to {MAX_NEIGHBOURS} neighbours, not {self.semantic}."
@@ -94,7 +97,8 @@ class Sampler:
     def equip(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
         """The model to call this sampler with."""
         if self.semantic:
-            return with_neighbours(model, tokenizer.content_ids(), self.semantic)
+            content = tokenizer.content_ids()
+            return with_neighbours(model, content, self.semantic, self.random_neighbours)
         return model
 
     def draws_at_once(self, model: LanguageModel) -> int:

@@ -42,10 +42,19 @@ def find_neighbours(
     return Neighbours(ids, cosines.clip(0, 1), is_content)
 
 
-def with_neighbours(model: Any, content: list[int], count: int) -> Any:
+def scattered(neighbours: Neighbours) -> Neighbours:
+    """The control: the same weights, on other content tokens that are drawn once at random."""
+    ids, content = np.array(neighbours.ids), np.flatnonzero(neighbours.is_content)
+    own = np.searchsorted(content, ids[:, :1])
+    steps = np.random.default_rng(0).integers(1, max(len(content), 2), ids[:, 1:].shape)
+    ids[:, 1:] = content[(own + steps) % len(content)]
+    return neighbours._replace(ids=jnp.asarray(ids))
+
+
+def with_neighbours(model: Any, content: list[int], count: int, at_random: bool = False) -> Any:
     """A token model that carries its `neighbours`, so that they reach a compiled sampler."""
     embeddings = model.embedding.weight.materialize()
     is_content = np.isin(np.arange(len(embeddings)), content)
-    model = copy.copy(model)
-    model.neighbours = nnx.data(find_neighbours(embeddings, is_content, count))
+    model, nearest = copy.copy(model), find_neighbours(embeddings, is_content, count)
+    model.neighbours = nnx.data(scattered(nearest) if at_random else nearest)
     return model

@@ -51,7 +51,7 @@ def plan_cache(
 
     def nbytes(kv: CacheFormat, attempts: int) -> int:
         heads = backbone.num_kv_heads, backbone.channels
-        shape = CacheShape(kv.layers(backbone.layers), heads, jnp.dtype(dtype))
+        shape = CacheShape.of(kv, backbone.layers, heads, jnp.dtype(dtype))
         return shape.nbytes(room_for([Prompt(prompt, attempts)], new - 1, attempts, shape.ring))
 
     first, each = nbytes(kv, 1), nbytes(kv, 2) - nbytes(kv, 1)

@@ -1,12 +1,13 @@
 """The interface of a language model. Generation and BrierLM are written against it alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from calm_jax.cache import AnyCache, Branches, CacheFormat, ExactCache
+from calm_jax.cache.by_head import apart, by_layer
 from calm_jax.cache.size import CacheShape
 from calm_jax.errors import InputError
 from calm_jax.text.packing import Packing
@@ -95,12 +96,24 @@ def has_first_logits(model: object) -> bool:
 
 def cache_shape(model: LanguageModel, kv: CacheFormat) -> CacheShape:
     caches = jax.eval_shape(lambda: model.empty_caches(1, 1))
-    return CacheShape(kv.layers(len(caches)), caches[0].keys.shape[2:], caches[0].keys.dtype)
+    return CacheShape.of(kv, len(caches), caches[0].keys.shape[2:], caches[0].keys.dtype)
 
 
-def branches(model: LanguageModel, kv: CacheFormat) -> tuple[Branches, ...]:
+def branches(model: LanguageModel, kv: CacheFormat) -> tuple[Any, ...]:
     """Empty caches with which `extend` gives each position the state that generation would."""
-    return tuple(map(Branches, kv.layers(len(jax.eval_shape(lambda: model.empty_caches(1, 1))))))
+    return by_layer([*map(Branches, cache_shape(model, kv).layers)], _layers(model))
+
+
+def extend_apart(
+    model: LanguageModel, caches: Sequence[AnyCache], tokens: Int[Array, "batch n*k"]
+) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
+    """`extend`, with a cache for each of a `CacheShape`'s pools."""
+    hidden, extended = model.extend(by_layer(caches, _layers(model)), tokens)
+    return hidden, apart(extended)
+
+
+def _layers(model: LanguageModel) -> int:
+    return len(jax.eval_shape(lambda: model.empty_caches(1, 1)))
 
 
 def require_whole_blocks(length: int, block_size: int, what: str = "The sequence") -> None:

@@ -106,9 +106,10 @@ def draw_bank(
         timeout: Seconds for a request.
         retries: Of a request that fails.
         mesh: The devices for our own engine, such as "tensor=2".
-        **engine: For our own engine: `candidates`, `exact`, `by_token`, `semantic`, `truncate`,
-            `kv` and `kv_budget` as for `generate`; `dtype`, `weight_dtype`, `sampling_steps` and
-            `offload` as for `load`; and `agreement_draws`, CALM's further draws for its signal.
+        **engine: For our own engine: `candidates`, `exact`, `by_token`, `semantic`,
+            `random_neighbours`, `truncate`, `kv` and `kv_budget` as for `generate`; `dtype`,
+            `weight_dtype`, `sampling_steps` and `offload` as for `load`; and `agreement_draws`,
+            CALM's further draws for its signal.
 
     Returns:
         The `bank`, its `rows`, how many are `truncated`, and `tokens_per_second`.
@@ -274,6 +275,7 @@ def _tags(
         "top-p={top_p}".format(**sampling): sampling["top_p"] < 1,
         "min-p={min_p}".format(**sampling): sampling["min_p"],
         f"semantic={own.semantic}": own.semantic,
+        "random-neighbours": own.random_neighbours,
         **({kv: True} if kv != "exact" else {}),
         "steps": style == "steps",
         f"shots={shots}": shots is not None,

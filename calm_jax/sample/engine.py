@@ -38,7 +38,8 @@ def open_model(name: str, own: EngineOptions, mesh: str | Mesh | None) -> Iterat
 
 
 def decoding_for(own: EngineOptions, sampling: Mapping[str, Any], **others: Any) -> Decoding:
-    method = {key: getattr(own, key) for key in ("candidates", "exact", "by_token", "semantic")}
+    keys = "candidates", "exact", "by_token", "semantic", "random_neighbours"
+    method = {key: getattr(own, key) for key in keys}
     shares = {key: float(sampling[key]) for key in ("temperature", "top_p", "min_p")}
     return Decoding(
         sampler=Sampler(**{**sampling, **shares, **method}),
@@ -89,7 +90,7 @@ def _sampler_settings(sampler: Sampler, model: Any) -> dict[str, Any]:
     """Keys that the first banks lack appear only where they change a draw."""
     settings = dataclasses.asdict(sampler)
     del settings["plain_fallback"]
-    for key in (key for key in ("by_token", "min_p") if not settings[key]):
+    for key in (key for key in ("by_token", "min_p", "random_neighbours") if not settings[key]):
         del settings[key]
     if sampler.counts_blocks(model) and not sampler.plain_fallback:
         settings["fallback"] = "by token"

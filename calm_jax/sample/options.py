@@ -11,6 +11,7 @@ class EngineOptions:
     exact: bool = False
     by_token: bool = False
     semantic: int | None = None
+    random_neighbours: bool = False
     agreement_draws: int = 8
     truncate: bool = False
     kv: PathLike = "exact"

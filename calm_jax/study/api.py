@@ -6,6 +6,7 @@ from typing import Any
 from calm_jax._util.paths import PathLike, as_path
 from calm_jax._util.results import Result
 from calm_jax.errors import InputError
+from calm_jax.study.forecast import outlook
 from calm_jax.study.grid import read_study
 from calm_jax.study.processes import in_new_process
 from calm_jax.study.report import overview, write_report
@@ -33,7 +34,7 @@ def run_study(
         out: The study's folder. One that exists resumes.
         overrides: Changes, by their keys, such as `{"kv": ["exact", "k4v2"]}`.
         shard: (i, n) for worker i of n.
-        dry_run: Whether only to check the cells, and to list them.
+        dry_run: Whether only to check the cells, and to list them with a `forecast`.
         **keys: More overrides, such as `deadline=2`. One that is None changes nothing.
 
     Returns:
@@ -47,7 +48,8 @@ def run_study(
     flags = {key: value for key, value in keys.items() if value is not None}
     plan = read_study(os.fspath(study), as_assignments(overrides) + as_assignments(flags))
     if dry_run:
-        return Result({"cells": [{"name": cell.name, **cell.labels} for cell in plan.cells]})
+        cells = [{"name": cell.name, **cell.labels} for cell in plan.cells]
+        return Result({"cells": cells, "forecast": outlook(plan.settings, plan.cells)})
     if not out:
         raise InputError("Give `out`, or `dry_run`.")
     (folder := StudyFolder(plan, as_path(out), in_new_process)).run(*shard)

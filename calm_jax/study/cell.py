@@ -97,7 +97,9 @@ class CellRun:
         self._cell, self._settings, self._engine, self._folder = cell, cell.settings, engine, folder
         self._rules, self._compile_seconds = rules_of(cell, task, verifier, clock), 0.0
 
-    def run(self) -> dict[str, Any]:
+    def run(self, on_pace: Callable[[float], None] | None = None) -> dict[str, Any]:
+        """`on_pace` is told the seconds for an attempt, as soon as a question has shown them."""
+        self._on_pace = on_pace
         self._fit(self._rules.task.questions[: min(self._settings.tuning_questions, PROBES)])
         return {
             "selector": write_banks(self._cell, self._rules, self._folder, self._answer),
@@ -137,6 +139,9 @@ class CellRun:
         STRATEGIES[procedure.strategy](self._engine, run, procedure)
         rows, memory = run.close(self._cell.is_independent), self._engine.memory()
         self._compile_seconds += run.compile_seconds
+        if on_pace := self._on_pace:
+            self._on_pace = None
+            on_pace(rows[0]["latency"] / len(rows))
         require_fit(memory, self._settings.budget, f"At the question {question.id}")
         return stamped(rows, sum(memory.values()))
 

@@ -7,7 +7,8 @@ import platform
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ from calm_jax.sample.verifiers import open_verifier
 from calm_jax.study.cell import CellRun
 from calm_jax.study.engine import ModelEngine
 from calm_jax.study.fitting import Infeasible
+from calm_jax.study.forecast import announce
 from calm_jax.study.settings import CALIBRATION_QUESTIONS, OWN_TEXT, Cell, Recipe, Settings, Weights
 from calm_jax.train.config import preset_in
 from calm_jax.weights.packed import WouldRound
@@ -103,7 +105,14 @@ def _infeasible_on(kind: type[InputError]) -> Iterator[None]:
         raise Infeasible(str(error)) from None
 
 
-def run_cell(cell: Cell, model: Path, folder: Path, edition: int | None) -> dict[str, Any]:
+def run_cell(
+    cell: Cell, model: Path, folder: Path, edition: int | None, to_forecast: Sequence[Cell] = ()
+) -> dict[str, Any]:
+    began = time.perf_counter()
+
+    def on_pace(attempt: float) -> None:
+        announce(to_forecast, time.perf_counter() - began, attempt)
+
     procedure, settings, task = cell.procedure, cell.settings, cell.open_task(edition)
     decoding = Decoding(
         sampler=procedure.sampler(),
@@ -134,7 +143,7 @@ def run_cell(cell: Cell, model: Path, folder: Path, edition: int | None) -> dict
                 f"A search's first step of {procedure.step} blocks covers all {limit} new tokens, "
                 "so it would never prune. Lower `step`."
             )
-        result = CellRun(cell, task, engine, folder, verifier).run()
+        result = CellRun(cell, task, engine, folder, verifier).run(on_pace if to_forecast else None)
     is_cpu = jax.default_backend() == "cpu"
     machine = {
         "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",

@@ -22,6 +22,7 @@ from calm_jax.io.load import locate, model_folder
 from calm_jax.study import jobs
 from calm_jax.study.cell import BANK, TUNING_BANK, tidy
 from calm_jax.study.fitting import Infeasible
+from calm_jax.study.forecast import outlook
 from calm_jax.study.grid import Study
 from calm_jax.study.processes import ProcessDied
 from calm_jax.study.settings import LATER_KEYS, OWN_TEXT, Cell, Recipe
@@ -108,22 +109,32 @@ class StudyFolder:
 
     def run(self, first: int = 0, step: int = 1) -> None:
         """Every `step`-th cell that is not finished. Those that failed are tried again."""
-        for number, cell in list(enumerate(self.in_order(), 1))[first::step]:
+        own = list(enumerate(self.in_order(), 1))[first::step]
+        left = [cell for _, cell in own if not self._is_finished(cell)]
+        if left:
+            stderr.print(outlook(self.study.settings, left)["sentence"])
+        for number, cell in own:
             with self.lock((folder := self.folder(cell)).name):
-                if self.record(cell)["status"] in ("done", "infeasible"):
+                if self._is_finished(cell):
                     continue
                 stderr.print(f"{number}/{len(self.study.cells)}  {cell.name}", style="bold")
                 make_folder(folder)
-                RECORD.write(folder, record := self._outcome(cell, folder))
+                RECORD.write(folder, record := self._outcome(cell, folder, left))
+                has_told = record["status"] == "done" and "shared_from" not in record
+                left = [] if has_told else left[1:]
                 if record["status"] == "failed":
                     warn(f"{cell.name} failed, and is tried again next time. {record['reason']}")
                 else:
                     tidy(folder)
 
-    def _outcome(self, cell: Cell, folder: Path) -> dict[str, Any]:
+    def _is_finished(self, cell: Cell) -> bool:
+        return self.record(cell)["status"] in ("done", "infeasible")
+
+    def _outcome(self, cell: Cell, folder: Path, to_forecast: list[Cell]) -> dict[str, Any]:
         try:
+            job = functools.partial(jobs.run_cell, to_forecast=to_forecast)
             result = self._shared(cell, folder) or self._launch(
-                jobs.run_cell, cell, self._model(cell), folder, self._edition
+                job, cell, self._model(cell), folder, self._edition
             )
             banks = {name: (folder / name).read_bytes() for name in (BANK, TUNING_BANK)}
             return {"status": "done", **result, "files": file_sums(banks)}

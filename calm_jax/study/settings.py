@@ -94,6 +94,7 @@ class Procedure(Config):
     exact: bool = False
     # The repr names cells' folders, so later keys stay out of it.
     by_token: bool = dataclasses.field(default=False, repr=False)
+    random_neighbours: bool = dataclasses.field(default=False, repr=False)
     min_p: Fraction = dataclasses.field(default=0.0, repr=False)
     max_new_tokens: Count | None = dataclasses.field(default=None, repr=False)
     style: Literal["direct", "steps"] | None = dataclasses.field(default=None, repr=False)
@@ -108,7 +109,7 @@ class Procedure(Config):
         self.sampler()  # making one checks it
 
     def later_keys(self) -> dict[str, Any]:
-        keys = "min_p", "max_new_tokens", "style", "thinking_budget"
+        keys = "min_p", "max_new_tokens", "style", "thinking_budget", "random_neighbours"
         return {key: value for key in keys if (value := getattr(self, key))}
 
     def sampler(self) -> Sampler:
