@@ -11,7 +11,9 @@ max_attempts: 64
 models:
   token:
     train: tiny-transformer-v1
-    overrides: width=64 feed_forward=176 window=64 batch_size=16 muon=false lr=5e-3 warmup=100 steps=900 decay_until=900
+    # The last digit of a sum is learnt suddenly, at a step that rounding errors can move by hundreds.
+    # Many heads and a low rate bring that before step 1,000, long before the rate decays.
+    overrides: layers=1 heads=8 width=64 feed_forward=176 window=64 batch_size=16 muon=false lr=1.3e-3 b2=0.99 warmup=100 steps=3000 decay_until=3000
     questions: 7500
     vocab_size: 279  # the words of the prompt, and single digits
   calm:
