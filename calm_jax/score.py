@@ -101,10 +101,13 @@ def score_banks(
         options, columns=columns, golds=golds, keep_texts=bool(verifier), keep_rows=bool(graded)
     )
     banks = read_banks(several(paths), options)
-    if graded and absolute(as_path(graded)) in map(absolute, banks.files):
-        raise InputError(f"{graded} is among the banks that are read. Give `graded` another name.")
     plain = dataclasses.replace(options, keep_texts=False, keep_rows=False)
     answers = read_banks(several(greedy), plain) if greedy else None
+    scored, priors = ({*map(absolute, one.files)} if one else set() for one in (banks, answers))
+    if graded and absolute(as_path(graded)) in scored | priors:
+        raise InputError(f"{graded} is among the banks that are read. Give `graded` another name.")
+    if scored & priors:
+        raise InputError("`greedy` is among the banks that are scored, and would count twice.")
     scores = compute_scores(banks, settings, verify, answers)
     tables = [table for one in scores.systems.values() for table in summary.system_tables(one)]
     result = Result(scores.to_json(), tables=[*tables, *summary.comparison_tables(scores)])

@@ -484,6 +484,38 @@ def test_a_greedy_prior_gives_scorios_posterior(score, calm, tmp_path):
     assert "none is named a" in calm.refused("score", tmp_path / "bank.jsonl", "--greedy", others)
 
 
+def test_a_greedy_bank_is_kept_apart_and_doubted_if_its_answers_differ(score, calm, tmp_path):
+    rows, bank, greedy = (
+        rows_of("a", [[1, 0], [1, 1]]),
+        tmp_path / "bank.jsonl",
+        tmp_path / "g.jsonl",
+    )
+    notes = score(rows, "--greedy", write(greedy, rows))["notes"]
+    assert any("may not be greedy: at 1 of 2" in note for note in notes)
+    assert "count twice" in calm.refused("score", bank, "--greedy", bank)
+    onto_it = "--graded", greedy, "--overwrite"
+    assert "among the banks" in calm.refused("score", bank, "--greedy", greedy, *onto_it)
+
+
+@pytest.mark.parametrize(
+    ("domains", "weights", "message"),
+    [
+        (["x"], "equal", "b lacks 'y'"),
+        (["y", "x"], "equal", "one domain for each question"),
+        (["x", "y"], "x=0,y=0", "above 0"),
+        (["x", "y"], "x=1,X=2", "twice"),
+    ],
+)
+def test_weights_that_would_not_compare_are_refused(calm, tmp_path, domains, weights, message):
+    rows = [
+        row | {"domain": names[row["question_id"]]}
+        for system, names in {"a": ["x", "y"], "b": domains}.items()
+        for row in rows_of(system, [[1]] * len(names))
+    ]
+    bank = write(tmp_path / "bank.jsonl", rows)
+    assert message in calm.refused("score", bank, "--task-weights", weights)
+
+
 @pytest.mark.parametrize(("weights", "share"), [("equal", 1 / 2), ("Rare=3", 3 / 4), ("rare=0", 0)])
 def test_a_task_weighs_what_it_is_given_whatever_its_size(score, calm, tmp_path, weights, share):
     rows = rows_of("a", [[1, 1]] * 10 + [[0, 0]] * 90) + rows_of("b", [[0, 0]] * 10 + [[1, 0]] * 90)

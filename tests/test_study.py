@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 from unittest import mock
@@ -280,6 +281,8 @@ def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
         ("deadline=[]", "one value, or a list"),
         ("cases=a,b", "holds named changes"),
         ("cases.a.questions=5", "All cases share"),
+        ("memory=1,024MiB", "one size or two"),
+        ("deadline=1,null", "takes one value"),
         ("cases.a.memry=5", "Did you mean 'memory'"),
         ("weights=int4", "Cannot read the weights"),
         ("weights=gptq4", "need `calibration`"),
@@ -380,7 +383,7 @@ def test_each_case_gets_its_own_answer_and_a_place_on_the_map(tmp_path):
     report = write_report(results, as_path(tmp_path / "out"))
     alone, roomy, tight = (budget["recommendation"] for budget in report["budgets"])
     assert roomy["cell"] == "roomy/resources/a/dense/exact/plain"
-    assert "is not shown to pay" in roomy["sentence"] and "ompression" not in alone["sentence"]
+    assert "Compression lost" in roomy["sentence"] and "ompression" not in alone["sentence"]
     assert "paid, because dense weights and an exact cache cannot keep" in tight["sentence"]
     best = {limits: o.cell.kv for limits, o in best_by_budget(results.outcomes).items()}
     assert best == {(1000, 2): "exact", (600, 2): "k4v2", (1000, 3): "k4v2"}
@@ -407,3 +410,24 @@ def test_the_forecast_time_is_what_the_cells_then_take(calm, tmp_path):
     assert len(paces) == 4
     assert forecast.total_seconds(cells, 7, paces[0]) == pytest.approx(total + 4 * 7)
     assert calm("study", tmp_path / "study.yaml", "--dry-run")["forecast"]["deadline_seconds"] == 40
+
+
+def test_compression_gets_no_credit_when_the_dense_cell_wins(tmp_path):
+    def launch(job, cell, *rest):
+        if cell.kv != "exact":
+            raise Infeasible("The model cannot take it.")
+        return scripted.launch(job, cell, *rest)
+
+    results = study(tmp_path, {"a": {}}, launch=launch, kv="k4v2,exact", questions=5)
+    assert "ompression" not in results.recommendation()["sentence"]
+
+
+def test_a_run_outlasts_a_new_budget_and_a_deleted_one_runs_again(tmp_path):
+    ran, sizes = [], {"questions": 3, "tuning_questions": 3, "modes": "attempts"}
+    [first] = study(tmp_path, {"a": {}}, **sizes).outcomes
+    grown = study(tmp_path, {"a": {}}, launch=counting(ran), deadline=[2, 1], **sizes)
+    assert not ran and [o.record["shared_from"] for o in grown.outcomes] == [first.cell.name] * 2
+    for outcome in first, grown.outcomes[0]:
+        shutil.rmtree(outcome.folder)
+    study(tmp_path, {"a": {}}, launch=counting(ran), deadline=[2, 1], **sizes)
+    assert ran == [grown.outcomes[0].cell.name]

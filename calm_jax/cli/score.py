@@ -113,7 +113,10 @@ def _task_weights(text: str | None) -> dict[str, float] | None:
     if text is None:
         return None
     words = "" if text.strip().lower() == "equal" else text
-    return dict(_items("--task-weights", words, _weight, "algebra=2,logic=1"))
+    weights = _items("--task-weights", words, _weight, "algebra=2,logic=1")
+    if len({name.casefold() for name, _ in weights}) < len(weights):
+        raise InputError("--task-weights names a domain twice.")
+    return dict(weights)
 
 
 def _weight(text: str) -> tuple[str, float]:

@@ -82,7 +82,7 @@ def _budgets(raw: dict[str, Any], known: list[str]) -> Iterator[tuple[str, dict[
             if key not in known:
                 raise unknown_key(str(key), known)
             if key in _COMMON:
-                raise InputError(f"All cases share `{key}`, so move it out of cases.{case}.")
+                raise InputError(f"All cases share the key {key}, so move it out of cases.{case}.")
         keys = common | changes
         memories, deadlines = _values(keys, "memory"), _values(keys, "deadline")
         for memory, deadline in itertools.product(memories, deadlines):
@@ -92,10 +92,14 @@ def _budgets(raw: dict[str, Any], known: list[str]) -> Iterator[tuple[str, dict[
 
 def _values(raw: dict[str, Any], key: str) -> list[Any]:
     if isinstance(value := raw.get(key), str) and "," in value:
+        if key == "memory" and re.search(r"\d,\d[\d.]* ?[a-zA-Z]", value):
+            raise InputError(f"memory: {value} may be one size or two. Give each size its unit.")
         value = parse_yaml(f"[{value}]", key)
     if not isinstance(value, list):
         return [value]
-    if not 1 <= len(value) <= _MAX_VALUES or any(isinstance(v, list | dict) for v in value):
+    if not 1 <= len(value) <= _MAX_VALUES or not all(
+        isinstance(v, str | int | float) for v in value
+    ):
         raise InputError(f"`{key}` takes one value, or a list of at most {_MAX_VALUES}.")
     return value
 

@@ -92,11 +92,13 @@ class Standing:
             sentences.append(wording.contest(rival, contest, self._scoring.tolerance))
         first = next(o for o in self.outcomes if _family(o.cell) == _family(best.cell))
         effects = {effect["first"]: effect for effect in self.effects}
-        if first.record["status"] == "infeasible":
-            sentences.append(wording.rescue(words[first.cell.name]))
         # The tuning questions choose this one too, since the best of the reported would flatter.
-        elif name := next((o.cell.name for o in self.ranked if o.cell.name in effects), None):
-            sentences.append(wording.effect(words[name], effects[name]))
+        compressed = (o.cell.name for o in self.ranked if _is_compressed(o.cell))
+        if first.record["status"] == "infeasible" and _compresses(best.cell, first.cell):
+            sentences.append(wording.rescue(words[first.cell.name]))
+        elif name := next((name for name in compressed if name in effects), None):
+            reference = words[effects[name]["second"]]
+            sentences.append(wording.effect(words[name], reference, effects[name]))
         return {
             "cell": best.cell.name,
             "rival": contest.get("second"),
@@ -118,3 +120,13 @@ class Standing:
 def _family(cell: Cell) -> tuple[Any, ...]:
     """The same for cells that differ only in weights and cache."""
     return *map(cell.labels.get, ("mode", "model", "decoding")), cell.verifies
+
+
+def _is_compressed(cell: Cell) -> bool:
+    return bool(cell.weights.method) or cell.kv != "exact"
+
+
+def _compresses(cell: Cell, other: Cell) -> bool:
+    """Whether `cell` differs from `other` only in what `other` leaves uncompressed."""
+    same_weights = not other.weights.method or other.weights == cell.weights
+    return _is_compressed(cell) and same_weights and other.kv in ("exact", cell.kv)

@@ -148,13 +148,19 @@ class StudyFolder:
             return {"status": "failed", "reason": f"{type(error).__name__}: {error}"[:500]}
 
     def _shared(self, cell: Cell, folder: Path) -> dict[str, Any] | None:
-        alike = (c for c in self.study.cells if c.labels.get("budget") != cell.labels.get("budget"))
-        for other in (c for c in alike if self._without_budget(c) == self._without_budget(cell)):
+        if "budget" not in cell.labels:
+            return None
+        kind = self._without_budget(cell)
+        alike = [other for other in self.study.cells if self._without_budget(other) == kind]
+        # As they were named if the study began with that budget alone.
+        alike += [c._replace(labels=dict([*c.labels.items()][1:])) for c in alike]
+        for other in alike:
             source, record = self.folder(other), self.record(other)
-            if record["status"] == "done" and can_stand_for(cell, other, source, record):
+            has_run = record["status"] == "done" and "shared_from" not in record
+            if has_run and can_stand_for(cell, other, source, record):
                 selector = share(cell, cell.open_task(self._edition), source, folder)
-                origin = record.get("shared_from", other.name)
-                return record | {"selector": selector, "compile_seconds": 0, "shared_from": origin}
+                own = {"selector": selector, "compile_seconds": 0, "shared_from": other.name}
+                return record | own
         return None
 
     def _without_budget(self, cell: Cell) -> Path:

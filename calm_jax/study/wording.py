@@ -52,11 +52,13 @@ def contest(rival: str, result: Mapping[str, Any], tolerance: float) -> str:
     )
 
 
-def effect(what: str, result: Mapping[str, Any]) -> str:
+def effect(what: str, reference: str, result: Mapping[str, Any]) -> str:
     """Of the compressed cell that did best on the tuning questions."""
     cause = result["cause"]
-    verdict = "paid" if result["verdict"] == "better" else "is not shown to pay"
-    said = f"Compression {verdict}: with {what} it gave {_points(result['difference'])}."
+    verdict = {"better": "paid", "worse": "lost"}.get(result["verdict"], "is not shown to pay")
+    said = (
+        f"Compression {verdict}: {what} gave {_points(result['difference'])} against {reference}."
+    )
     if cause:
         said += f" The main cause is {CAUSES[cause]}, at {_points(result['causes'][cause])}."
     return said

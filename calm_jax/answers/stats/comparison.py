@@ -59,7 +59,7 @@ def compare(
         difference = paired_difference(first.rates[key][ours], second.rates[key][theirs], groups)
         verdict = decide(difference, settings.tolerance)
         differences["/".join(key)] = {"difference": difference, "verdict": verdict}
-    if settings.task_weights is not None and first is not second:
+    if settings.task_weights is not None and first is not second:  # not for pairs of statements
         domains = (first.attempts.domains[place] for place in ours)
         weights = question_weights(domains, settings.task_weights)
         for key in (k for k in first.rates if k in second.rates and k[0] in TASK_WEIGHTED):

@@ -1,6 +1,6 @@
 """A posterior whose prior has seen each question's greedy answer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,3 +29,12 @@ def greedy_posterior(
     right[ours] += answers.correct[answers.starts[theirs]].astype(np.int64)
     count[ours] += 1
     return {"accuracy": beta_posterior(right, count, prior), "questions": len(ours)}
+
+
+def disagreements(greedy: Mapping[str, Attempts]) -> Iterator[str]:
+    for name, one in greedy.items():
+        if mixed := np.count_nonzero(one.successes % one.counts):
+            yield (
+                f"{name} may not be greedy: at {mixed:,} of {len(one.ids):,} questions some of its "
+                "answers are right and some wrong. The prior takes the first."
+            )

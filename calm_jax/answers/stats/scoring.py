@@ -10,10 +10,10 @@ from calm_jax.answers.banks.verifier import Verifier, verify
 from calm_jax.answers.stats import comparison
 from calm_jax.answers.stats.delivery import predict_across
 from calm_jax.answers.stats.figures import Figures, ScoreSettings
-from calm_jax.answers.stats.greedy import greedy_posterior
+from calm_jax.answers.stats.greedy import disagreements, greedy_posterior
 from calm_jax.answers.stats.intervals import Estimate
 from calm_jax.answers.stats.posterior import UNIFORM
-from calm_jax.answers.stats.weighting import require_known
+from calm_jax.answers.stats.weighting import require_weighable
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
 
@@ -55,7 +55,7 @@ def compute_scores(
     if settings.baseline is not None and settings.baseline not in banks.systems:
         raise InputError(f"`baseline` must be one of the systems: {listed(banks.systems)}.")
     if settings.task_weights is not None:
-        require_known(settings.task_weights, banks.systems.values())
+        require_weighable(settings.task_weights, banks.systems)
     verified = [verify(one, verifier) if verifier else one for one in banks.systems.values()]
     fitted: Any = [None] * len(verified)
     if settings.split == "model":
@@ -64,7 +64,7 @@ def compute_scores(
         name: Figures(name, attempts, settings, predictions)
         for name, attempts, predictions in zip(banks.systems, verified, fitted, strict=True)
     }
-    notes += greedy.notes if greedy else []
+    notes += [*greedy.notes, *disagreements(greedy.systems)] if greedy else []
     for name, figures in systems.items():
         if greedy and (posterior := figures.tree.get("posterior")):
             prior = settings.prior or UNIFORM

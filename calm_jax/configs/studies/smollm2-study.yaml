@@ -8,7 +8,7 @@ dtype: bfloat16
 modes: [resources]
 deadline: [0.5, 1]
 max_attempts: 1024  # this and batch_size are beyond what the budgets allow on two cores
-batch_size: 128
+batch_size: 512
 models:
   smollm2: HuggingFaceTB/SmolLM2-135M-Instruct
 weights: [dense, lossless, rtn8, gptq4]
@@ -22,8 +22,7 @@ cases:
   caches-fill-the-rest: {memory: 266MiB, deadline: 1, weights: [dense], kv: [exact, k8v4-tokenwise]}
   caches-dominate:
     memory: 208MiB
-    deadline: 2.5
-    batch_size: 512
+    deadline: 1.5
     weights: [gptq4]
     kv: [exact, k8v8-tokenwise, k8v4-tokenwise]
   one-greedy-attempt:
