@@ -6,7 +6,7 @@ questions: 200
 tuning_questions: 40
 dtype: bfloat16
 modes: [resources]
-deadline: [0.5, 1]
+deadline: 1
 max_attempts: 1024  # this and batch_size are beyond what the budgets allow on two cores
 batch_size: 512
 models:
@@ -19,12 +19,8 @@ cases:
   everything-fits: {memory: 512MiB}
   dense-barely-fits: {memory: 266MiB}
   dense-does-not-fit: {memory: 250MiB}
-  caches-fill-the-rest: {memory: 266MiB, deadline: 1, weights: [dense], kv: [exact, k8v4-tokenwise]}
-  caches-dominate:
-    memory: 208MiB
-    deadline: 1.5
-    weights: [gptq4]
-    kv: [exact, k8v8-tokenwise, k8v4-tokenwise]
+  caches-fill-the-rest: {memory: 266MiB, weights: [dense], kv: [exact, k8v4-tokenwise]}
+  caches-dominate: {memory: 208MiB, deadline: 2.5, weights: [gptq4], kv: [exact, k8v4-tokenwise]}
   one-greedy-attempt:
     modes: [attempts]
     attempts: 1
