@@ -143,17 +143,17 @@ def test_the_reported_questions_do_not_choose(tmp_path):
 def test_verifying_counts_against_the_deadline(tmp_path):
     (tmp_path / "judge.py").write_text("def score(question, text): return 0")
     options = {"selectors": ["majority", "verifier"], "verifier": "judge.py:score"}
-    voted, verified = study(tmp_path, {"a": {"rate": 0.3}}, **options).outcomes
+    voted, verified = study(tmp_path, {"a": {"rate": 0.3}}, deadline=2.2, **options).outcomes
     assert voted.tree["attempts_per_question"] == [10, 10]
-    # Half a batch must be verified by 1.6 s, which allows 2 slots. Those end at 1.45 and 1.65 s.
+    # Half a batch must be verified by 1.47 s, which allows 2 slots. They end at 1.45 and 1.65 s.
     assert (verified.record["slots"], verified.tree["attempts_per_question"]) == (2, [2, 2])
     assert_near(verified, 1 - 0.7**2)
 
 
 def test_a_batch_that_would_end_too_late_is_made_smaller(tmp_path):
     [cell] = study(tmp_path, {"a": {"seconds": 0, "per_slot": 0.25}}, questions=5).outcomes
-    assert cell.record["slots"] == 5
-    assert cell.tree["attempts_per_question"] == [5, 5]
+    assert cell.record["slots"] == 4  # 1.25 s with the prompt; five would take 1.5 s of the 2 s
+    assert cell.tree["attempts_per_question"] == [4, 4]
 
 
 def test_search_and_stopping_early_are_dependent_and_do_what_they_should(tmp_path):
@@ -333,6 +333,31 @@ def test_the_split_names_the_cause_of_a_loss_and_adds_up(tmp_path, case):
     said = report["recommendation"]["sentence"]
     assert said.startswith("Use dense weights and an exact cache") and f"cause is {case}" in said
     assert "Where each difference comes from" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_right_answers_that_miss_the_deadline_are_not_numerical_error(tmp_path):
+    stalled = set()
+
+    class Stalling(scripted.Scripted):
+        """On some reported questions, only the wrong answers are short enough to end in time."""
+
+        def advance(self, *args, **kwargs):
+            ended, running = super().advance(*args, **kwargs)
+            if int(self.question.id.split("-")[-1]) < 300:
+                return ended, running
+            self.now += 0.5
+            stalled.add(self.question.id)
+            return {n: r for n, r in ended.items() if int(r["text"]) >= 1000}, running
+
+    def launch(_, cell, model, folder, edition=None):
+        engine = (scripted.Scripted if cell.labels["kv"] == "exact" else Stalling)(rate=0.9)
+        return CellRun(cell, cell.open_task(edition), engine, folder, None, engine.clock).run()
+
+    [effect] = study(tmp_path, {"a": {}}, launch=launch, kv="exact,k4v2").budgets[0].effects
+    parts = {name: part.value for name, part in effect["causes"].items()}
+    lost = len(stalled) / BASE["questions"]
+    assert 0.2 < lost < 0.8
+    assert parts == pytest.approx({"numerical": 0, "attempts": -lost, "selection": 0})
 
 
 @pytest.mark.parametrize("cap", ["max_attempts", "batch_size", None])

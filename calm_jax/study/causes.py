@@ -21,20 +21,19 @@ CAUSES = {"numerical": "numerical error", "attempts": "attempts", "selection": "
 
 
 def split_difference(
-    cell: Figures, reference: Figures, too_late: tuple[Collection[str], Collection[str]]
+    cell: Figures, reference: Figures, cut_short: Collection[str]
 ) -> dict[str, Estimate] | None:
     """None where attempts depend on each other, so that a subset of them means nothing.
 
-    `too_late` has each side's questions at which no attempt ended in time.
+    At the questions in `cut_short`, the deadline left a side only its shortest attempts, or none.
+    Those say nothing of numerical error, so the votes' whole difference goes to the attempts.
     """
     sides = cell, reference
     if not all(side.attempts.independent and side.attempts.answers is not None for side in sides):
         return None
-    counts = [
-        side.attempts.counts * ~np.isin(side.attempts.ids, list(late))
-        for side, late in zip(sides, too_late, strict=True)
-    ]
-    ours, theirs = (_voted(side, np.minimum(*counts)) for side in sides)
+    counts = [side.attempts.counts for side in sides]
+    equal = np.minimum(*counts) * ~np.isin(cell.attempts.ids, list(cut_short))
+    ours, theirs = (_voted(side, equal) for side in sides)
     all_ours, all_theirs = map(_voted, sides, counts)
 
     def difference(gains: list[np.ndarray], losses: list[np.ndarray]) -> Estimate:

@@ -13,7 +13,7 @@ from calm_jax.study.strategies import Engine, independent
 from calm_jax.text.columns import Row
 
 PROBES = 3  # tuning questions that a number of slots is timed on
-SHARE_OF_DEADLINE = 0.8  # the rest is for slower questions
+SHARE_OF_DEADLINE = 2 / 3  # on a CPU, one question in twenty is a third slower than the median
 
 _TRIALS = 5  # each compiles
 _CLOSE_ENOUGH = 1.1

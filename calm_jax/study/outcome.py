@@ -1,5 +1,6 @@
 """A cell's figures, all of which are scored from its banks as `calm score` does it."""
 
+import collections
 import dataclasses
 from typing import Any, Self
 
@@ -53,10 +54,12 @@ class Outcome:
     def delivered(self) -> Estimate:
         return self.tree["delivered_from_all"]["returned"]
 
-    def too_late(self) -> set[str]:
-        """The questions at which no attempt ended in time."""
-        rows = read_rows(self.folder / BANK)
-        return {row["question_id"] for row in rows if row["stop_reason"] == DEADLINE}
+    def cut_short(self) -> set[str]:
+        """The questions at which under half of the first batch ended in time."""
+        slots, ended = self.record["slots"], collections.Counter[str]()
+        for row in read_rows(self.folder / BANK):
+            ended[row["question_id"]] += row["attempt"] < slots and row["stop_reason"] != DEADLINE
+        return {question for question, count in ended.items() if 2 * count < slots}
 
     def binding_cap(self) -> str | None:
         """The key that kept a cell with a deadline from using its time or its memory."""

@@ -72,8 +72,8 @@ class Standing:
     def _explain(self, cell: Outcome, reference: Outcome) -> dict[str, Any]:
         assert cell.figures
         assert reference.figures
-        late = cell.too_late(), reference.too_late()
-        parts = split_difference(cell.figures, reference.figures, late)
+        cut_short = cell.cut_short() | reference.cut_short()
+        parts = split_difference(cell.figures, reference.figures, cut_short)
         found = {"causes": parts, "cause": parts and main_cause(parts)}
         return self._compare(cell, reference) | found
 
