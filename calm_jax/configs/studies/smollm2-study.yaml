@@ -20,7 +20,7 @@ cases:
   dense-barely-fits: {memory: 266MiB}
   dense-does-not-fit: {memory: 250MiB}
   caches-fill-the-rest: {memory: 266MiB, weights: [dense], kv: [exact, k8v4-tokenwise]}
-  caches-dominate: {memory: 208MiB, deadline: 2.5, weights: [gptq4], kv: [exact, k8v4-tokenwise]}
+  caches-dominate: {memory: 208MiB, deadline: 3, weights: [gptq4], kv: [exact, k8v4-tokenwise]}
   one-greedy-attempt:
     modes: [attempts]
     attempts: 1
