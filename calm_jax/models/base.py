@@ -101,7 +101,9 @@ def cache_shape(model: LanguageModel, kv: CacheFormat) -> CacheShape:
 
 def branches(model: LanguageModel, kv: CacheFormat) -> tuple[Any, ...]:
     """Empty caches with which `extend` gives each position the state that generation would."""
-    return by_layer([*map(Branches, cache_shape(model, kv).layers)], _layers(model))
+    if not (layers := _layers(model)):  # a user's model may keep no cache
+        return ()
+    return by_layer([*map(Branches, cache_shape(model, kv).layers)], layers)
 
 
 def extend_apart(
