@@ -1,7 +1,7 @@
 """Orbax checkpoints. Each item is a flat dictionary of named arrays, whatever the classes are."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,12 @@ def _read(path: Path, shardings: dict[str, Any] | None) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def saver(
-    folder: Path, done: int, keep_last: int, keep_every: int | None
+    folder: Path, done: int, keep_last: int, keep_every: int | None, kept: Sequence[int] = ()
 ) -> Iterator[Callable[..., None]]:
     """Yields `save(step, **items)`, which writes in the background. Leaving waits for it.
 
-    Old checkpoints go only after a new one is complete, and unfinished ones go at the start.
+    Old checkpoints go only after a new one is complete, and unfinished ones go at the start. Those
+    at the steps `kept` never go.
     """
 
     @contextlib.contextmanager
@@ -83,8 +84,12 @@ def saver(
         with explained():
             manager.save(step, args=ocp.args.Composite(**named), force=True)
 
+    rules = ocp.checkpoint_managers
+    policies: list[rules.PreservationPolicy] = [rules.LatestN(keep_last), rules.CustomSteps(kept)]
+    if keep_every:
+        policies.append(rules.EveryNSteps(keep_every))
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=keep_last, keep_period=keep_every, cleanup_tmp_directories=True
+        preservation_policy=rules.AnyPreservationPolicy(policies), cleanup_tmp_directories=True
     )
     manager = ocp.CheckpointManager(absolute(folder), options=options)
     try:
