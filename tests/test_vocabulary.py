@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,7 @@ import optax
 import pytest
 from helpers import relative_error
 
-from calm_jax.kernels.vocabulary import argmax, cross_entropy
+from calm_jax.kernels.vocabulary import argmax, cross_entropy, summed_cross_entropy
 
 SIZES = [(50, 4096), (50, 7), (49, 7), (1000, 256), (257, 256)]
 
@@ -28,6 +30,40 @@ def test_cross_entropy_matches_optax(vocab, chunk):
         value, pull_back = jax.vjp(function, hidden, table)
         results.append([value, *pull_back(cotangent)])
     assert max(map(relative_error, *results)) < 1e-5
+
+
+@pytest.mark.parametrize(("vocab", "rows"), [(50, None), (50, 7), (257, 256)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_the_summed_form_matches_optax_for_any_weights(
+    monkeypatch, platform, vocab, rows, dtype, tolerance
+):
+    device = types.SimpleNamespace(platform=platform)
+    monkeypatch.setattr("calm_jax.kernels.vocabulary.one_pass.target_device", lambda: device)
+    hidden, table, targets = inputs(vocab)
+    rng = np.random.default_rng(0)
+    weights = jnp.float32(rng.normal(size=targets.shape) * (rng.random(targets.shape) < 0.7))
+
+    def ours(h, t, w):
+        return -3 * summed_cross_entropy(h.astype(dtype), t, targets, w, chunk_rows=rows)
+
+    def plain(h, t, w):
+        return -3 * (w * optax.softmax_cross_entropy_with_integer_labels(h @ t.T, targets)).sum()
+
+    found, expected = (
+        jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(hidden, table, weights))
+        for f in (ours, plain)
+    )
+    assert max(map(relative_error, found, expected)) < tolerance
+
+
+def test_the_summed_form_takes_three_products():
+    rows, vocab, width = 256, 1024, 512
+    shapes = [jax.ShapeDtypeStruct((n, width), jnp.float32) for n in (rows, vocab)]
+    targets = jnp.zeros(rows, jnp.int32)
+    step = jax.value_and_grad(lambda h, t: summed_cross_entropy(h, t, targets, 1.0), (0, 1))
+    flops = jax.jit(step).lower(*shapes).compile().cost_analysis()["flops"]
+    assert flops == pytest.approx(3 * 2 * rows * vocab * width, rel=0.02)
 
 
 @pytest.mark.parametrize(("vocab", "chunk"), SIZES)
