@@ -110,14 +110,15 @@ def _on_one_device(hidden: Array, table: Array, targets: Array, weights: Array, 
         filled = jnp.pad(x.reshape(rows, *tail), [(0, count * size - rows), *[(0, 0)] * len(tail)])
         return filled.reshape(count, size, *tail)
 
-    def visit(d_table: Array, chunk: list[Array]) -> tuple[Array, list[Array]]:
+    def visit(d_table: Array, chunk: list[Array]) -> tuple[Array, tuple[Array, Array]]:
         losses, errors = _losses_and_errors(table, vocab, *chunk)
         d_table += jnp.einsum(outer, chunk[0], errors, preferred_element_type=jnp.float32)
-        return d_table, [losses, errors @ table]
+        return d_table, (losses, errors @ table)
 
     zeros = jnp.zeros(table.shape[::-1] if on_cpu else table.shape, jnp.float32)
     chunks = [in_chunks(x) for x in (hidden, targets, weights)]
-    d_table, (losses, d_hidden) = lax.scan(visit, varying_as(zeros, table), chunks)
+    d_table, by_chunk = lax.scan(visit, varying_as(zeros, table), chunks)
+    losses, d_hidden = by_chunk
     if on_cpu:
         d_table = lax.optimization_barrier(d_table).T
     return _Pass(
