@@ -79,6 +79,18 @@ def test_the_thinking_is_neither_stopped_nor_graded(draw, tmp_path, special, ope
     assert (row["answer"], row["correct"], row["stop_reason"]) == ("5", True, "eos")
 
 
+def test_a_model_that_thinks_outside_a_chat_has_room_to_finish(calm, task, tmp_path):
+    """Its 40 tokens of thought exceed the 32 that follow one-line examples."""
+    letters = [chr(code) for code in (*range(ord("a"), ord("z") + 1), *range(ord("A"), ord("O")))]
+    model = stand_in(tmp_path / "model", (":", "<think>", *letters, *SCRIPT[3:5], "<eos>"))
+    bank = tmp_path / "bank.jsonl"
+    for attempts in 1, 2:
+        options = "--task", task, "--shots", 1, "--attempts", attempts, "--out", bank
+        assert calm("sample", model, *options)["new_rows"] == 1
+    rows = [json.loads(line) for line in bank.read_text().splitlines()]
+    assert [(row["answer"], row["correct"]) for row in rows] == [("5", True)] * 2
+
+
 def test_a_stop_string_counts_only_after_the_thinking(draw, tmp_path):
     row = draw(stand_in(tmp_path / "model"), "--stop", "STOP")
     assert (row["text"], row["stop_reason"]) == ("".join(SCRIPT[1:-2]) + " ", "stop")

@@ -245,3 +245,12 @@ def test_a_bank_goes_on_under_the_fallback_that_it_began_with(calm, calm_run, fo
     assert status == 0 and "that rule" not in " ".join(err.split())
     assert rows_of(new)[0]["settings"] != rows_of(old)[0]["settings"]
     assert "by_token was None" in calm.refused(*command, new, "--by-token")
+
+
+def test_the_share_of_blocks_that_fell_back_stands_beside_the_count(calm, folder, tmp_path):
+    """One candidate matches no other, so every block falls back."""
+    model, bank = reference("energy-k2-gqa") / "calm", tmp_path / "bank.jsonl"
+    command = sample(model, folder, "--candidates", 1, "--questions", 1, "--out", bank)
+    assert calm(*command)["fallback_share"] == 1
+    assert {row["fallback_share"] for row in rows_of(bank)} == {1}
+    assert "100.0% of the blocks fell back" in calm.run(*command)[1]

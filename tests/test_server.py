@@ -1,17 +1,22 @@
 """Banks from an OpenAI-compatible server, against a mock on loopback."""
 
 import collections
+import contextlib
 import http.server
 import json
 import math
+import re
+import shutil
 import threading
 
 import pytest
-from helpers import serving
+from helpers import reference, serving
 
+from calm_jax.answers.tasks.task import open_task
 from calm_jax.text.thinking import stop_place
 
-KEY = "sk-a-secret-for-this-test"
+KEY = "sk-Zq81vXw4LmPt07RkYb52NcHd"  # made up
+OTHER_KEY = "Jf93KsWu61GaEo48TyBi"
 
 
 def choice(body):
@@ -35,24 +40,41 @@ def server(monkeypatch):
     tries, ended = collections.Counter(), threading.Event()
 
     class Mock(http.server.BaseHTTPRequestHandler):
-        faults = staticmethod(lambda body, path: [])
+        faults = staticmethod(lambda body, path: [])  # a status or a name, for each try
+        rejection = staticmethod(lambda body: None)
+        answer = staticmethod(choice)
+        error, model, card = f"bad {KEY}", "m", None
         bodies = []  # noqa: RUF012
+
+        def do_GET(self):
+            self.send(200 if self.card else 404, {"data": [self.card]})
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.bodies.append(body | {"key": self.headers["Authorization"]})
+            if self.rejection(body):
+                return self.send(400, {"error": {"message": self.rejection(body)}})
             faults, place = self.faults(body, self.path), (body["seed"], self.path)
             fault = faults[tries[place]] if tries[place] < len(faults) else None
             tries[place] += 1
+            if isinstance(fault, int):
+                return self.send(fault, {"error": self.error})
             if fault == "time-out":
                 return ended.wait(10)
-            null = {"text": None, "message": {"content": None}, "finish_reason": "stop"}
-            reply = {"choices": {"none": [], "null": [null]}.get(fault, [choice(body)])}
-            failed = isinstance(fault, int)
-            self.send_response(fault if failed else 200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"error": f"bad {KEY}"} if failed else reply).encode())
+            aborted = self.answer(body) | {"finish_reason": "abort"}
+            choices = {"none": [], "abort": [aborted]}.get(fault, [self.answer(body)])
+            reply = {"choices": choices, "model": self.model, "usage": {"prompt_tokens": 100}}
+            self.send(200, reply, trickles=fault == "trickle")
+
+        def send(self, status, content, trickles=False):
+            with contextlib.suppress(ConnectionError):
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                for _ in range(200 * trickles):
+                    self.wfile.write(b" ")
+                    ended.wait(0.02)
+                self.wfile.write(json.dumps(content).encode())
 
     with serving(Mock) as address:
         Mock.url = f"{address}/v1"
@@ -65,14 +87,21 @@ def command(server, bank, *options):
     return "sample", server.url, "--served-model", "m", *task, "--out", bank, *options
 
 
+def records(bank):
+    return [json.loads(line) for line in bank.read_text().splitlines()]
+
+
 def rows(bank):
-    found = map(json.loads, bank.read_text().splitlines())
-    return sorted((row["question_id"], row["attempt"], row["text"]) for row in found)
+    return sorted((row["question_id"], row["attempt"], row["text"]) for row in records(bank))
+
+
+def says(message, end="stop"):
+    return staticmethod(lambda body: {"message": message, "finish_reason": end})
 
 
 @pytest.mark.parametrize("route", [(), ("--chat",)], ids=["completions", "chat"])
 def test_no_attempt_is_lost_or_doubled(calm, server, tmp_path, route):
-    server.faults = staticmethod(lambda *_: [429, 500, "time-out", "none", "null"])
+    server.faults = staticmethod(lambda *_: [429, 500, "time-out", "none", "abort"])
     calm(*command(server, tmp_path / "rough.jsonl", "--timeout", 1, "--retries", 9, *route))
     calm(*command(server, tmp_path / "smooth.jsonl", *route))
     assert rows(tmp_path / "rough.jsonl") == rows(tmp_path / "smooth.jsonl")
@@ -108,10 +137,220 @@ def test_a_server_with_only_the_chat_route(calm, server, tmp_path):
     assert calm(*command(server, tmp_path / "a.jsonl", *options, "--attempts", 4))["rows"] == 16
 
 
-def test_refused_questions_do_not_hold_up_the_others(calm, server, tmp_path):
-    server.faults = staticmethod(lambda *_: [400] * (len(server.bodies) <= 9))
-    status, _, _ = calm.run(*command(server, tmp_path / "a.jsonl", "--batch-size", 1))
-    assert (status, len(rows(tmp_path / "a.jsonl"))) == (1, 3)
+@pytest.mark.parametrize("how", ["refused", "filtered"])
+def test_questions_that_the_server_will_not_answer_are_counted(calm, server, tmp_path, how):
+    task = open_task("addition", 4)
+    unwelcome = {task.prompt(question) for question in task.questions[:3]}
+
+    def filtering(body):
+        return choice(body) | {"finish_reason": "content_filter"}
+
+    if how == "refused":
+        server.rejection = staticmethod(lambda body: "Too long" * (body["prompt"] in unwelcome))
+    else:
+        server.answer = staticmethod(
+            lambda body: (filtering if body["prompt"] in unwelcome else choice)(body)
+        )
+    arguments = command(server, tmp_path / "a.jsonl", "--batch-size", 1)
+    result = calm(*arguments)
+    assert (result["rows"], result["missing_questions"], result["missing_attempts"]) == (3, 3, 9)
+    assert len(server.bodies) == 12
+    assert "lacks 3 of 4 questions" in calm.run(*arguments)[1]
+
+
+def test_a_server_that_refuses_everything_ends_the_command(calm, server, tmp_path):
+    server.rejection = staticmethod(lambda body: "No credit")
+    status, _, error = calm.run(*command(server, tmp_path / "a.jsonl"))
+    assert status == 1 and "No credit" in error
+
+
+def shows_a_part(key, *texts):
+    return any(key[n : n + 4] in text for text in texts for n in range(3, len(key) - 3))
+
+
+def all_output(calm, folder, *arguments):
+    status, out, error = calm.run(*arguments)
+    return status, [out, error, *(file.read_text() for file in folder.iterdir())]
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r", " "])
+def test_white_space_after_a_key_is_dropped(calm, server, tmp_path, monkeypatch, ending):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY + ending)
+    assert calm(*command(server, tmp_path / "a.jsonl"))["rows"] == 12
+    assert {body["key"] for body in server.bodies} == {f"Bearer {KEY}"}
+
+
+@pytest.mark.parametrize("key", [f"{KEY}\nOTHER=1", f"\ufeff{KEY}"])
+def test_a_key_that_cannot_be_sent_is_not_shown(calm, server, tmp_path, monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    error = calm.refused(*command(server, tmp_path / "a.jsonl"))
+    assert "OPENAI_API_KEY" in error and not shows_a_part(KEY, error)
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+@pytest.mark.parametrize(
+    "echo", [f"{'x' * 260} {KEY}", f"{KEY[:9]}***{KEY[-4:]}"], ids=["at the cut", "masked"]
+)
+def test_no_part_of_an_echoed_key_is_shown(calm, server, tmp_path, status, echo):
+    server.faults, server.error = staticmethod(lambda *_: [status]), echo
+    arguments = command(server, tmp_path / "a.jsonl", "--retries", 0)
+    ending, texts = all_output(calm, tmp_path, *arguments)
+    assert ending and f"status {status}" in texts[1] and not shows_a_part(KEY, *texts)
+
+
+@pytest.mark.parametrize("field", ["api_key", "customer"])
+def test_a_key_in_the_request_is_sent_and_never_kept(calm, server, tmp_path, field):
+    request = {"extra": {field: OTHER_KEY}, "effort": "low"}
+    server.answer = staticmethod(lambda body: choice(body) | {"text": f"7 {KEY}"})
+    arguments = command(server, tmp_path / "a.jsonl", "--request", json.dumps(request))
+    texts = all_output(calm, tmp_path, *arguments)[1]
+    assert server.bodies[0]["extra"] == request["extra"] and '"effort": "low"' in "".join(texts)
+    assert calm(*arguments, "--attempts", 4)["rows"] == 16
+    texts.append(calm.refused(*arguments, "--request", "{}"))
+    server.faults, server.error = staticmethod(lambda *_: [401]), OTHER_KEY
+    texts.append(calm.refused(*arguments, "--attempts", 5))
+    assert not shows_a_part(OTHER_KEY, *texts) and not shows_a_part(KEY, *texts)
+
+
+def test_nothing_is_left_to_the_servers_defaults(calm, server, tmp_path):
+    calm(*command(server, tmp_path / "a.jsonl", "--temperature", 0.6, "--top-p", 0.9))
+    body = server.bodies[0]
+    assert (body["temperature"], body["top_p"], body["top_k"], body["min_p"]) == (0.6, 0.9, -1, 0)
+    assert (body["repetition_penalty"], body["repeat_penalty"]) == (1, 1)
+    assert (body["presence_penalty"], body["frequency_penalty"]) == (0, 0)
+    order = [name for name in body["samplers"] if name in body and name != "top_n_sigma"]
+    assert order == ["temperature", "top_k", "top_p", "min_p"]
+
+
+def test_recommended_settings_are_read_here_and_sent(calm, server, tmp_path):
+    arguments = command(server, tmp_path / "a.jsonl", "--recommended")
+    assert "in place of --recommended" in calm.refused(*arguments)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+    server.card = {"id": "m", "root": str(tmp_path)}
+    assert calm(*arguments)["system"] == "m T=0.6 top-k=20"
+    assert [server.bodies[0][name] for name in ("temperature", "top_k", "top_p")] == [0.6, 20, 1]
+
+
+@pytest.mark.parametrize("echoes", [False, True])
+def test_only_a_neutral_setting_is_left_out_for_a_strict_server(calm, server, tmp_path, echoes):
+    known = {"model", "messages", "seed", "temperature", "top_p", "repetition_penalty"}
+
+    def rejection(body):
+        unknown = [name for name in body if name not in known]
+        return unknown and f"Unknown parameter: '{unknown[0]}'." + f" Input: {body}" * echoes
+
+    server.rejection = staticmethod(rejection)
+    options = "--chat", "--temperature", 0.5
+    assert calm(*command(server, tmp_path / "a.jsonl", *options))["rows"] == 12
+    answered = [body for body in server.bodies if body.keys() <= known | {"key"}]
+    assert len(answered) == 12 and all(body.keys() >= known for body in answered)
+    error = calm.refused(*command(server, tmp_path / "b.jsonl", *options, "--top-k", 5))
+    assert "It rejects top_k" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("model", "m-2025", "m-2026"),
+        ("card", {"id": "m", "root": "runs/a/final"}, {"id": "m", "root": "runs/b/final"}),
+        ("card", {"id": "x.gguf", "meta": {"size": 8}}, {"id": "x.gguf", "meta": {"size": 4}}),
+    ],
+)
+def test_another_model_is_not_mixed_in(calm, server, tmp_path, name, before, after):
+    arguments = command(server, tmp_path / "a.jsonl")
+    setattr(server, name, before)
+    calm(*arguments)
+    setattr(server, name, after)
+    assert "choose another --out" in calm.refused(*arguments, "--attempts", 4)
+    assert len(rows(tmp_path / "a.jsonl")) == 12
+    setattr(server, name, before)
+    assert calm(*arguments, "--attempts", 4)["rows"] == 16
+
+
+def test_a_model_that_thinks_outside_a_chat_gives_its_answer(calm, server, tmp_path):
+    def thinking(body):
+        a, b = re.findall(r"\d+", body["prompt"])[-2:]
+        whole = f"<think>\n{'Hm. ' * 50}\n</think>\n\n{int(a) + int(b)}\nQuestion: What is 1 + 1?"
+        text = whole[: body["max_tokens"]]
+        if body.get("stop"):
+            text = text.partition(body["stop"][0])[0]
+        return {"text": text, "finish_reason": "length" if len(text) == 32 else "stop"}
+
+    server.answer, server.card = staticmethod(thinking), {"id": "m", "max_model_len": 1000}
+    calm(*command(server, tmp_path / "a.jsonl"))
+    assert [row["correct"] for row in records(tmp_path / "a.jsonl")] == [True] * 12
+    assert max(body["max_tokens"] for body in server.bodies) <= 1000 - 100
+
+
+@pytest.mark.parametrize(
+    ("message", "options", "cause"),
+    [
+        ({"content": "7", "reasoning": "Hm."}, ("--thinking", "off"), "--thinking is off"),
+        ({"content": "<think>Hm.</think>7"}, ("--thinking", "off"), "--thinking is off"),
+        ({"content": None, "reasoning_content": "7"}, ("--chat",), "reasoning parser"),
+    ],
+)
+def test_reasoning_where_none_belongs_is_refused(calm, server, tmp_path, message, options, cause):
+    server.answer = says(message)
+    assert cause in calm.refused(*command(server, tmp_path / "a.jsonl", *options))
+    assert not rows(tmp_path / "a.jsonl")
+
+
+def test_an_empty_thought_is_no_reasoning(calm, server, tmp_path):
+    server.answer = says({"content": "<think>\n\n</think>7"})
+    assert calm(*command(server, tmp_path / "a.jsonl", "--thinking", "off"))["rows"] == 12
+
+
+def test_a_model_that_sometimes_ends_while_thinking_is_wrong_there(calm, server, tmp_path):
+    unfinished = {"message": {"content": None, "reasoning": "Hm."}, "finish_reason": "stop"}
+    server.answer = staticmethod(lambda b: unfinished if len(server.bodies) <= 2 else choice(b))
+    calm(*command(server, tmp_path / "a.jsonl", "--chat", "--batch-size", 1))
+    answers = [row["answer"] for row in records(tmp_path / "a.jsonl")]
+    assert (len(answers), answers.count(None)) == (12, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "end", "stored"), [("7 7 7", "repetition", "length"), (None, "stop", "eos")]
+)
+def test_a_failure_of_the_model_is_a_wrong_attempt(calm, server, tmp_path, content, end, stored):
+    server.answer = says({"content": content}, end)
+    calm(*command(server, tmp_path / "a.jsonl", "--chat"))
+    found = [(r["stop_reason"], r["answer"], r["correct"]) for r in records(tmp_path / "a.jsonl")]
+    assert found == [(stored, None, False)] * 12 and len(server.bodies) == 12
+
+
+def test_a_stand_in_for_a_log_probability_is_missing(calm, server, tmp_path):
+    logprobs = {"token_logprobs": [-0.01] * 49 + [-9999.0]}
+    server.answer = staticmethod(lambda body: choice(body) | {"logprobs": logprobs})
+    calm(*command(server, tmp_path / "a.jsonl"))
+    assert {row["log_probability"] for row in records(tmp_path / "a.jsonl")} == {None}
+
+
+@pytest.mark.parametrize(
+    ("owner", "mark", "tag"), [("sglang", 0.5, " top-p-first"), ("vllm", None, "")]
+)
+def test_what_sglang_does_otherwise_is_marked(calm, server, tmp_path, owner, mark, tag):
+    server.card = {"id": "m", "owned_by": owner}
+    options = "--temperature", 0.5, "--top-k", 20, "--top-p", 0.9
+    result = calm(*command(server, tmp_path / "a.jsonl", *options))
+    assert result["system"] == "m T=0.5 top-k=20 top-p=0.9" + tag
+    assert {row.get("signal_temperature") for row in records(tmp_path / "a.jsonl")} == {mark}
+
+
+def test_a_reply_that_trickles_in_is_cut_off(calm, server, tmp_path):
+    server.faults = staticmethod(lambda *_: ["trickle"])
+    options = "--timeout", 0.5, "--retries", 0
+    status, _, error = calm.run(*command(server, tmp_path / "a.jsonl", *options))
+    assert (status, rows(tmp_path / "a.jsonl")) == (1, []) and "--timeout of 0.5 s" in error
+
+
+def test_a_bank_of_the_second_release_goes_on_with_its_own_requests(calm, server, tmp_path):
+    shutil.copytree(reference("served-bank"), tmp_path, dirs_exist_ok=True)
+    options = "--questions", 1, "--temperature", 0.5, "--request", '{"min_p": null}'
+    result = calm(*command(server, tmp_path / "bank.jsonl", *options))
+    assert (result["rows"], result["new_rows"]) == (3, 2)
+    sent = {"model", "prompt", "seed", "max_tokens", "stop", "logprobs", "key"}
+    assert server.bodies[0].keys() == sent | {"temperature", "top_k", "top_p"}
 
 
 def test_a_stop_string_before_a_lone_closing_mark_is_part_of_the_thinking():

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import calm_jax
+from calm_jax._util.results import Result
 from calm_jax.cli import options
 from calm_jax.cli.output import report
 
@@ -97,7 +98,7 @@ def command(
     request: Annotated[
         str | None, Option(metavar="JSON", help="Further fields for a server. null drops one.")
     ] = None,
-    timeout: Annotated[float, Option(min=0.001, metavar="SECONDS", help="For a request.")] = 3600,
+    timeout: Annotated[float, Option(min=0.001, metavar="SECONDS", help="For a reply.")] = 3600,
     retries: Annotated[int, Option(min=0, metavar="N", help="Of a request that fails.")] = 5,
     truncate: options.Truncate = False,
     sampling_steps: options.SamplingSteps = None,
@@ -125,11 +126,29 @@ def command(
         "request": options.json_object(request, "--request"),
     }
     result = calm_jax.draw_bank(**given)
-    text = "{bank} holds {rows:,} attempts of {system}, {new_rows:,} of them new.".format(**result)
+    report(result, _describe(result), as_json)
+
+
+def _describe(result: Result) -> str:
+    lines = [
+        "{bank} holds {rows:,} attempts of {system}, {new_rows:,} of them new.".format(**result)
+    ]
+    if result.missing_attempts:
+        lines.append(
+            "It lacks {missing_questions:,} of {questions:,} questions, and {missing_attempts:,} "
+            "attempts in all.".format(**result)
+        )
+    if result.truncated:
+        lines.append(f"{result.truncated / result.rows:.1%} of the attempts were cut off.")
+    if result.get("fallback_share"):
+        lines.append(
+            f"{result.fallback_share:.1%} of the blocks fell back, and so were drawn at another "
+            "temperature than asked."
+        )
     if result.new_rows:
-        text += f"\n{result.tokens_per_second:,.0f} tokens/s"
+        lines.append(f"{result.tokens_per_second:,.0f} tokens/s")
     if result.cache_bytes:
         from calm_jax.cache.size import show_bytes
 
-        text += f", {show_bytes(result.cache_bytes)} of cache"
-    report(result, text, as_json)
+        lines[-1] += f", {show_bytes(result.cache_bytes)} of cache"
+    return "\n".join(lines)

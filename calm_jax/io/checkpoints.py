@@ -85,7 +85,7 @@ def saver(
             manager.save(step, args=ocp.args.Composite(**named), force=True)
 
     rules = ocp.checkpoint_managers
-    policies: list[rules.PreservationPolicy] = [rules.LatestN(keep_last), rules.CustomSteps(kept)]
+    policies = [rules.LatestN(keep_last), rules.CustomSteps(kept)]
     if keep_every:
         policies.append(rules.EveryNSteps(keep_every))
     options = ocp.CheckpointManagerOptions(

@@ -13,12 +13,15 @@ from calm_jax._util.results import Result
 from calm_jax.answers.banks.verifier import names_function
 from calm_jax.answers.banks.writer import bank_path, begun_in, begun_with
 from calm_jax.answers.tasks.functions import source_file
-from calm_jax.answers.tasks.task import open_task
+from calm_jax.answers.tasks.task import Task, open_task
 from calm_jax.errors import InputError
 from calm_jax.sample.bank import BankJob
-from calm_jax.sample.options import EngineOptions
+from calm_jax.sample.options import EngineOptions, ServerOptions
+from calm_jax.sample.requests import Asking
 from calm_jax.sample.verifiers import open_verifier
 from calm_jax.text.chat import Chat
+from calm_jax.text.thinking import THINKING_TOKENS
+from calm_jax.text.tokenizer import recommended_sampling
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -103,7 +106,7 @@ def draw_bank(
         batch_size: Attempts, or requests, at a time.
         served_model: The server's name for the model. Its key is read from OPENAI_API_KEY.
         request: Further fields for each request. None takes one out.
-        timeout: Seconds for a request.
+        timeout: Seconds for a request and its whole reply.
         retries: Of a request that fails.
         mesh: The devices for our own engine, such as "tensor=2".
         **engine: For our own engine: `candidates`, `exact`, `by_token`, `semantic`,
@@ -112,18 +115,21 @@ def draw_bank(
             CALM's further draws for its signal.
 
     Returns:
-        The `bank`, its `rows`, how many are `truncated`, and `tokens_per_second`.
+        The `bank`, its `rows`, how many are `truncated`, its `missing_questions` and
+        `missing_attempts`, and `tokens_per_second`. CALM below temperature 1 adds the
+        `fallback_share` of its blocks.
 
     Example:
         ```python
         calm_jax.draw_bank("runs/calm", "addition", attempts=8, out="bank.jsonl", temperature=0.5)
         ```
     """
-    arguments: Any = {**locals(), **engine}
-    del arguments["engine"]
-    path, name, own = bank_path(out), os.fspath(model), EngineOptions(**engine)
-    is_served, begun = name.startswith(("http://", "https://")), begun_with(path) or {}
+    path = bank_path(out)
+    name = os.fspath(model)
+    own = EngineOptions(**engine)
+    is_served = name.startswith(("http://", "https://"))
     _check(is_served, served_model, own, thinking_budget, request)
+    begun = begun_with(path) or {}
     chat_settings = {
         "system_prompt": system_prompt,
         "thinking": thinking,
@@ -132,20 +138,6 @@ def draw_bank(
     }
     chat_settings = {key: value for key, value in chat_settings.items() if value is not None}
     chat = chat or bool(chat_settings) or (is_served and bool(begun.get("chat")))
-    asked = open_task(
-        task,
-        questions,
-        seed=task_seed,
-        style=style,
-        shots=shots,
-        examples=examples,
-        grader=grader,
-        encoding=encoding,
-        columns=columns,
-        template=template,
-        stop=several(stop),
-        for_chat=chat and (not begun or "for_chat" in begun),  # or it keeps its first prompts
-    )
     date = begun_in(path).get("date") or datetime.date.today().isoformat()
     chatting = Chat(
         system_prompt=system_prompt, thinking=thinking, arguments=chat_arguments or {}, date=date
@@ -153,50 +145,39 @@ def draw_bank(
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     given = {key: value for key, value in given.items() if value is not None}
     judge = getattr(verifier, "__qualname__", "a function") if callable(verifier) else verifier
-    settings = {"chat": chat, "verifier": judge and os.fspath(judge), **chat_settings}
+    settings = {"verifier": judge and os.fspath(judge), **chat_settings}
 
-    def job_for(sampling: Mapping[str, Any]) -> BankJob:
+    def task_for(chat: bool) -> Task:
+        return open_task(
+            task,
+            questions,
+            seed=task_seed,
+            style=style,
+            shots=shots,
+            examples=examples,
+            grader=grader,
+            encoding=encoding,
+            columns=columns,
+            template=template,
+            stop=several(stop),
+            for_chat=chat and (not begun or "for_chat" in begun),  # or it keeps its first prompts
+        )
+
+    def job_for(
+        asked: Task, sampling: Mapping[str, Any], further_tags: list[str], **contents: str
+    ) -> BankJob:
         tags = _tags(sampling, own, style, shots, template, chat and not is_served, thinking, seed)
-        tags += ["recommended"] * (recommended and is_served)
         known = {"grader": grader, "verifier": None if callable(verifier) else verifier}
         return BankJob(
             out=path,
             task=asked,
             attempts=attempts,
-            system=system or " ".join([served_model or _last_part(name), *tags]),
+            system=system or " ".join([served_model or _last_part(name), *tags, *further_tags]),
             shard=shard,
-            circumstances={"date": date, "contents": _contents(known)},
+            circumstances={"date": date, "contents": _contents(known) | contents},
         )
 
-    if is_served:
-        from calm_jax.sample.served import fill_from_server
-        from calm_jax.sample.server import NoSuchRoute, ServerOptions
-
-        # Every filter is given, since llama.cpp and vLLM have defaults of their own.
-        # With `recommended`, what is not given is left to the server, which has read that file.
-        sampling = (dict.fromkeys(_PLAIN_SAMPLING) if recommended else _PLAIN_SAMPLING) | given
-        options = ServerOptions(
-            url=name,
-            model=str(served_model),
-            chat=chatting if chat else None,
-            sampling=sampling if recommended else sampling | {"top_k": top_k or -1},
-            max_new_tokens=max_new_tokens or (None if chat else asked.max_new_tokens),
-            stop=asked.stop,
-            request=request or {},
-            timeout=timeout,
-            retries=retries,
-        )
-        verify = open_verifier(verifier) if verifier else None
-        try:
-            job = job_for(_PLAIN_SAMPLING | given)
-            result = fill_from_server(job, options, settings, verify, batch_size, seed)
-        except NoSuchRoute:
-            if chat or begun_with(path):
-                raise
-            warn(f"{name} does not continue plain text, so each prompt is put to it with `chat`.")
-            arguments["chat"] = True
-            return draw_bank(**arguments)
-    else:
+    def from_model(asked: Task) -> dict[str, Any]:
         from calm_jax.sample.engine import decoding_for, fill_from_model, open_model
 
         with open_model(name, own, mesh) as loaded:
@@ -211,12 +192,51 @@ def draw_bank(
                 seed=seed,
             )
             verify = open_verifier(verifier, own.dtype) if verifier else None
-            job = job_for(sampling)
-            result = fill_from_model(job, loaded, decoding, own, settings, verify, batch_size)
-    if cut := result["truncated"]:
+            job = job_for(asked, sampling, [])
+            identity = {"chat": chat, **settings}
+            return fill_from_model(job, loaded, decoding, own, identity, verify, batch_size)
+
+    def from_server(asked: Task, chat: bool) -> dict[str, Any]:
+        from calm_jax.sample.served import connect, fill_from_server, tags_for
+        from calm_jax.sample.server import NoSuchRoute
+
+        options = ServerOptions(
+            model=str(served_model), request=request or {}, timeout=timeout, retries=retries
+        )
+        try:
+            with connect(name, options) as connection:
+                source = connection.model.source
+                advice = _recommended(recommended_sampling(source), source) if recommended else {}
+                sampling = _PLAIN_SAMPLING | advice | given
+                sends_all = not begun or "sent" in begun
+                is_limit_ours = sends_all and not chat and not max_new_tokens
+                asking = Asking(
+                    model=options.model,
+                    chat=chatting if chat else None,
+                    sampling=sampling | {"top_k": sampling["top_k"] or -1},
+                    sends_all=sends_all,
+                    max_new_tokens=max_new_tokens or (None if chat else asked.max_new_tokens),
+                    thinking_tokens=THINKING_TOKENS if is_limit_ours else None,
+                    stop=asked.stop,
+                    request=options.request,
+                )
+                verify = open_verifier(verifier) if verifier else None
+                tags = tags_for(connection.model, asking)
+                job = job_for(asked, sampling, tags, model=str(connection.model))
+                identity = {"chat": chat, **settings}
+                return fill_from_server(job, connection, asking, identity, verify, batch_size, seed)
+        except NoSuchRoute:
+            if chat or begun_with(path):
+                raise
+        warn("The server does not continue plain text, so each prompt is put to it with `chat`.")
+        return from_server(task_for(chat=True), chat=True)
+
+    result = from_server(task_for(chat), chat) if is_served else from_model(task_for(chat))
+    cut, rows = result["truncated"], result["rows"]
+    if cut:
         warn(
-            f"{cut:,} of {result['rows']:,} attempts ({cut / result['rows']:.0%}) were CUT OFF, "
-            "and count as wrong. Raise `max_new_tokens`"
+            f"{cut:,} of {rows:,} attempts ({cut / rows:.0%}) were CUT OFF, and count as wrong. "
+            "Raise `max_new_tokens`"
             + (", or give a `thinking_budget`." if chat and not is_served else ".")
         )
     return Result(result)
@@ -239,9 +259,13 @@ def _check(
 def _recommended(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
     if settings.get("repetition_penalty", 1) != 1:
         warn(f"{name} also recommends a repetition penalty, which calm-jax does not apply.")
-    if not (usable := {key: settings[key] for key in _PLAIN_SAMPLING if key in settings}):
-        raise InputError(f"{name} recommends no sampling settings. Leave out `recommended`.")
-    return usable | {"top_k": int(usable.get("top_k", 0)) or None}
+    usable = {key: settings[key] for key in _PLAIN_SAMPLING if key in settings}
+    if not usable:
+        raise InputError(
+            f"{name} has no generation_config.json here that recommends sampling settings. Give "
+            "`temperature`, `top_k` and `top_p` in place of `recommended`."
+        )
+    return usable | {"top_k": max(int(usable.get("top_k", 0)), 0) or None}
 
 
 def _contents(names: Mapping[str, Any]) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from calm_jax._util.paths import Path
@@ -31,9 +32,22 @@ class DrawingCost(NamedTuple):
     def tokens_per_second(self) -> float:
         return self.tokens / self.device_seconds if self.tokens else 0.0
 
+    def redone(self, again: "DrawingCost") -> "DrawingCost":
+        """With the cost of making some of the same attempts again."""
+        return DrawingCost(
+            attempts=self.attempts,
+            tokens=self.tokens + again.tokens,
+            seconds=self.seconds + again.seconds,
+            device_seconds=self.device_seconds + again.device_seconds,
+            setup_seconds=self.setup_seconds + again.setup_seconds,
+            cache_bytes=max(self.cache_bytes, again.cache_bytes),
+            restarts=self.restarts + again.restarts,
+        )
 
+
+Wanted = Callable[[Question, int], bool]  # whether to make a question's attempt of this number
 # Given which attempts are wanted, it makes them and passes on each one's row.
-Draw = Callable[[Callable[[Question, int], bool], Callable[[Row], None]], DrawingCost]
+Draw = Callable[[Wanted, Callable[[Row], None]], DrawingCost]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +69,9 @@ class BankJob:
         require_count(self.task, self.attempts)
         questions = self.task.questions[self.shard[0] :: self.shard[1]]
         settings = {"system": self.system, **self.task.settings, **settings}
-        with write_bank(self.out, settings, self.task.questions, self.circumstances) as bank:
+        asked = {"asked": [question.id for question in questions], "attempts": self.attempts}
+        circumstances = {**self.circumstances, **asked}
+        with write_bank(self.out, settings, self.task.questions, circumstances) as bank:
             places = [(question.id, n) for question in questions for n in range(self.attempts)]
             queue = collections.deque(p for p in places if (self.system, *p) not in bank.done)
             missing, early = set(queue), dict[tuple[str, int], Row]()
@@ -71,6 +87,7 @@ class BankJob:
 
             with progress("Sampling", len(places), len(places) - len(queue)) as advance:
                 cost = draw(lambda question, number: (question.id, number) in missing, store)
+        answered = {question_id for _, question_id, _ in bank.done}
         costs = "tokens_per_second", "seconds", "setup_seconds", "cache_bytes", "restarts"
         return {
             "bank": str(self.out),
@@ -79,10 +96,18 @@ class BankJob:
             "attempts": self.attempts,
             "rows": len(bank.done),
             "new_rows": cost.attempts,
+            "missing_questions": sum(question.id not in answered for question in questions),
+            "missing_attempts": len(missing) - cost.attempts,
             "truncated": bank.truncated,
             "max_new_tokens": settings["max_new_tokens"],
             **{key: getattr(cost, key) for key in costs},
         }
+
+
+def stored_rows(out: Path) -> Iterator[Row]:
+    """Of a bank that `BankJob.fill` has opened, and so found whole."""
+    with open(out, "rb") as file:
+        yield from (json.loads(line) for line in file if not line.isspace())
 
 
 def require_count(task: Task, attempts: int) -> None:

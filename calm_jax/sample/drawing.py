@@ -24,12 +24,11 @@ from calm_jax.models import LanguageModel
 from calm_jax.sample.bank import MAX_ATTEMPTS, DrawingCost, require_count
 from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
-from calm_jax.text.thinking import opened_by
+from calm_jax.text.thinking import THINKING_TOKENS, opened_by
 from calm_jax.text.tokenizer import Tokenizer
 
 _BLOCKS_PER_UPDATE = 8  # between looks for a stop string that spans tokens
 _SHORT = 256  # tokens, beyond which such a look costs more than it saves
-_THINKING_TOKENS = 32_768
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +55,10 @@ class Decoding:
         sampler = dataclasses.replace(self.sampler, plain_fallback=True)
         return dataclasses.replace(self, sampler=sampler)
 
-    def prompts(self, model: Any, tokenizer: Tokenizer, task: Task) -> Prompts:
+    def prompts(
+        self, model: Any, tokenizer: Tokenizer, task: Task, thinks: bool = False
+    ) -> Prompts:
+        """`thinks` says that the model has been seen to think, although this is no chat."""
         texts = [task.prompt(question) for question in task.questions]
         chat = self.chat
         encoded = [tokenizer.encode_chat(t, chat) if chat else tokenizer.encode(t) for t in texts]
@@ -64,9 +66,10 @@ class Decoding:
         opens = bool(opened_by(texts[0]))
         may_think = not is_old_chat and bool(chat or opens or tokenizer.thinking_mark)
         limit = self.max_new_tokens or task.max_new_tokens
-        if not self.max_new_tokens and (task.for_chat or opens or task.asks_for_form):
-            thinks = chat and (tokenizer.thinking_mark if chat.thinking is None else chat.thinking)
-            limit = _THINKING_TOKENS if thinks or opens else limit
+        if not self.max_new_tokens and (task.for_chat or opens or task.asks_for_form or thinks):
+            if chat:
+                thinks = bool(tokenizer.thinking_mark) if chat.thinking is None else chat.thinking
+            limit = THINKING_TOKENS if thinks or opens else limit
             context = getattr(model, "context", limit)
             room = context - max(map(len, encoded)) - getattr(model, "block_size", 1) + 1
             limit = min(limit, max(room, context // 8))
@@ -143,6 +146,8 @@ def draw_attempts(
                 system, task, question, number, seed=decoding.seed, **measured(output, attempt)
             )
             row |= {"draws": output.draws, "fallbacks": output.fallbacks}
+            if decoding.sampler.draws_candidates(prompts.model):
+                row["fallback_share"] = output.fallbacks / blocks_in(output.tokens, prompts.model)
             row |= verified(verifier, row) if verifier else {}
         else:
             row = None
@@ -160,6 +165,10 @@ def draw_attempts(
     batch = scheduler.batch
     times = time.perf_counter() - start, batch.seconds, start - began
     return DrawingCost(len(lengths), sum(lengths), *times, batch.cache_bytes, scheduler.restarts)
+
+
+def blocks_in(tokens: list[int], model: LanguageModel) -> int:
+    return max(math.ceil(len(tokens) / model.block_size), 1)
 
 
 def measured(output: Output, attempt: Attempt) -> dict[str, Any]:

@@ -3,23 +3,28 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from calm_jax._util.paths import Path
 from calm_jax.answers.banks.verifier import Verifier
 from calm_jax.answers.banks.writer import begun_with
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
 from calm_jax.core.mesh import as_mesh
+from calm_jax.decode.prompts import Prompts
 from calm_jax.decode.sampler import Sampler
 from calm_jax.io.load import Loaded, load
-from calm_jax.sample.bank import BankJob, DrawingCost
-from calm_jax.sample.drawing import Decoding, draw_attempts
+from calm_jax.models import LanguageModel
+from calm_jax.sample.bank import BankJob, DrawingCost, Wanted, stored_rows
+from calm_jax.sample.drawing import Decoding, blocks_in, draw_attempts
 from calm_jax.sample.options import EngineOptions
+from calm_jax.text.columns import Row
+from calm_jax.text.thinking import THINKING_TOKENS, opened_by, reply_start
 from calm_jax.weights.packed import in_tiles_of, is_packed
 
 
@@ -61,7 +66,14 @@ def fill_from_model(
 ) -> dict[str, Any]:
     model: Any = loaded.model
     kv_budget = None if own.kv_budget is None else parse_bytes(own.kv_budget)
-    if begun := begun_with(job.out):
+    begun = begun_with(job.out) or {}
+    # Outside a chat, only its attempts tell a model that thinks from its base model.
+    opens = opened_by(job.task.prompt(job.task.questions[0]))
+    may_think = bool(loaded.tokenizer.thinking_mark) and not decoding.chat and not opens
+    is_limit_ours = not decoding.max_new_tokens and (not begun or "thinking_tokens" in begun)
+    if may_think and is_limit_ours:
+        settings = {**settings, "thinking_tokens": THINKING_TOKENS}
+    if begun:
         limit = decoding.max_new_tokens or begun.get("max_new_tokens")  # the default may have grown
         decoding = dataclasses.replace(decoding, max_new_tokens=limit)
         if "fallback" not in begun:
@@ -78,12 +90,48 @@ def fill_from_model(
         **settings,
     }
 
-    def draw(wanted: Any, store: Any) -> DrawingCost:
-        options: Any = {"verifier": verifier, "batch_size": batch_size, "kv_budget": kv_budget}
-        arguments = prompts, job.task, decoding, job.attempts, store
-        return draw_attempts(*arguments, system=job.system, wanted=wanted, **options)
+    def draw_with(prompts: Prompts, wanted: Wanted, store: Callable[[Row], None]) -> DrawingCost:
+        return draw_attempts(
+            prompts,
+            job.task,
+            decoding,
+            job.attempts,
+            store,
+            system=job.system,
+            wanted=wanted,
+            verifier=verifier,
+            batch_size=batch_size,
+            kv_budget=kv_budget,
+        )
 
-    return job.fill(settings, draw, in_order=True)
+    def draw(wanted: Wanted, store: Callable[[Row], None]) -> DrawingCost:
+        """An attempt that turns out to think is drawn again with its key, and room to finish."""
+        thinking: set[tuple[str, int]] = set()
+
+        def store_unless_thinking(row: Row) -> None:
+            is_cut_short = row["stop_reason"] == "length" and reply_start(row["text"]) != 0
+            if "thinking_tokens" in settings and is_cut_short:
+                thinking.add((row["question_id"], row["attempt"]))
+            else:
+                store(row)
+
+        cost = draw_with(prompts, wanted, store_unless_thinking)
+        if not thinking:
+            return cost
+        unlimited = dataclasses.replace(decoding, max_new_tokens=None)
+        longer = unlimited.prompts(model, loaded.tokenizer, job.task, thinks=True)
+        return cost.redone(draw_with(longer, lambda q, number: (q.id, number) in thinking, store))
+
+    result = job.fill(settings, draw, in_order=True)
+    if decoding.sampler.draws_candidates(model):
+        result["fallback_share"] = _fallback_share(job.out, model)
+    return result
+
+
+def _fallback_share(out: Path, model: LanguageModel) -> float:
+    """The mean over the bank's attempts, of which older ones hold only a count."""
+    shares = [row["fallbacks"] / blocks_in(row["tokens"], model) for row in stored_rows(out)]
+    return sum(shares) / max(len(shares), 1)
 
 
 def _sampler_settings(sampler: Sampler, model: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""The options of `draw_bank` that only our own engine has."""
+"""The options of `draw_bank` that only our own engine has, and those that only a server has."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from calm_jax._util.paths import PathLike
 
@@ -20,3 +22,11 @@ class EngineOptions:
     weight_dtype: str | None = None
     sampling_steps: int | None = None
     offload: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    model: str
+    request: Mapping[str, Any]  # further fields. None takes one out
+    timeout: float
+    retries: int

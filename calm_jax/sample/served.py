@@ -1,96 +1,262 @@
 """A bank from a server. Requests run side by side, and one that fails leaves a gap to fill."""
 
+import contextlib
+import dataclasses
 import hashlib
 import queue
-import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from calm_jax._util.progress import warn
 from calm_jax.answers.banks.verifier import Verifier, verified
-from calm_jax.answers.banks.writer import attempt_row
+from calm_jax.answers.banks.writer import attempt_row, begun_with
 from calm_jax.answers.tasks.questions import Question
-from calm_jax.errors import ServerError
-from calm_jax.sample.bank import BankJob, DrawingCost
-from calm_jax.sample.server import RequestFailed, RequestRefused, Server, ServerOptions
+from calm_jax.errors import InputError, ServerError
+from calm_jax.sample.bank import BankJob, DrawingCost, Wanted, stored_rows
+from calm_jax.sample.options import ServerOptions
+from calm_jax.sample.replies import Reply
+from calm_jax.sample.requests import Asking
+from calm_jax.sample.server import RequestFailed, RequestRefused, ServedModel, Server
 from calm_jax.text.columns import Row
+from calm_jax.text.thinking import has_thought
 
-_GIVE_UP, _REFUSALS = 3, 100  # questions that fail, or are refused, with no success between them
+_GIVE_UP = 3  # questions that fail with no success between them
+_REFUSALS = 100  # questions that are refused before any is answered
+_UNSPLIT = 16  # replies that are all reasoning, before any has a text
+
+
+class Connection(NamedTuple):
+    server: Server
+    model: ServedModel
+    portal: BlockingPortal  # to the thread in which the requests run
+
+
+class _Outcome(NamedTuple):
+    question: Question
+    number: int
+    reply: Reply | Exception
+    seconds: float
+
+
+@contextlib.contextmanager
+def connect(url: str, options: ServerOptions) -> Iterator[Connection]:
+    """An error or Ctrl-C cancels the requests that are under way."""
+    server = Server(url, options)
+    with start_blocking_portal() as portal:
+        try:
+            yield Connection(server, portal.call(server.served_model, options.model), portal)
+        finally:
+            portal.call(server.close)
+
+
+def tags_for(model: ServedModel, asking: Asking) -> list[str]:
+    """For a system's name, where a server draws from another distribution than our engine."""
+    if not asking.sends_all:
+        return []
+    tags = [f"{name}={value:g}" for name, value in sorted(asking.further_sampling.items())]
+    # SGLang measures top-p on the whole vocabulary, and the others on what top-k has left.
+    if model.is_sglang and asking.sampling["top_k"] > 0 and asking.sampling["top_p"] < 1:
+        tags.append("top-p-first")
+    return tags
 
 
 def fill_from_server(
     job: BankJob,
-    options: ServerOptions,
+    connection: Connection,
+    asking: Asking,
     settings: Mapping[str, Any],
     verifier: Verifier | None,
     at_a_time: int,
     seed: int,
 ) -> dict[str, Any]:
     """The address is no setting, since the same model may be served from elsewhere tomorrow."""
-    server, failures = Server(options), list[str]()
-    identity = {"served_model": options.model, "request": options.request, "seed": seed}
-    identity |= {**options.sampling, "max_new_tokens": options.max_new_tokens}
+    identity = {"served_model": asking.model, "seed": seed, **asking.sampling}
+    identity["request"] = _request_on_record(job, connection.server, asking)
+    identity["max_new_tokens"] = asking.max_new_tokens
+    if asking.sends_all:
+        identity |= {"sent": "every setting", "thinking_tokens": asking.thinking_tokens}
 
-    def draw(wanted: Callable[[Question, int], bool], store: Callable[[Row], None]) -> DrawingCost:
+    def draw(wanted: Wanted, store: Callable[[Row], None]) -> DrawingCost:
         places = [(q, n) for q in job.task.questions for n in range(job.attempts) if wanted(q, n)]
-        start, lengths, failed_questions = time.perf_counter(), [], set()
-
-        def ask(question: Question, number: int) -> Any:
-            digest = hashlib.sha256(f"{seed} {question.id} {number}".encode()).digest()
-            return server.attempt(job.task.prompt(question), int.from_bytes(digest[:4]) >> 1)
-
-        with _Workers(ask, places, at_a_time) as workers:
-            for _ in places:
-                (question, number), reply = workers.results.get()
-                if isinstance(reply, RequestFailed):
-                    failures.append(str(reply))
-                    failed_questions.add(question.id)
-                    limit = _REFUSALS if isinstance(reply, RequestRefused) else _GIVE_UP
-                    if len(failed_questions) >= limit:
-                        break
-                    continue
-                if isinstance(reply, Exception):
-                    raise reply
-                failed_questions.clear()
-                row = attempt_row(job.system, job.task, question, number, seed=seed, **reply.fields)
-                row |= {"reasoning": reply.reasoning} if reply.reasoning else {}
-                lengths.append(row["tokens"])
-                row["tokens"] = row["tokens"] or None  # a server need not count them
-                store(row | (verified(verifier, row) if verifier else {}))
-        seconds = time.perf_counter() - start
-        if failures:
-            raise ServerError(
-                f"{len(places) - len(lengths):,} of {len(places):,} attempts are still missing, "
-                f"since requests to {options.url} failed, the last with {failures[-1]}\n{job.out} "
-                "holds the others. Mend the cause, and run the command again to complete it."
+        if places and not asking.sends_all:
+            warn(
+                f"{job.out} was begun when penalties and the order of samplers were left to the "
+                "server, and goes on by that rule. Choose another `out` to have them set."
             )
-        return DrawingCost(len(lengths), sum(lengths), seconds, seconds)
+        intake = _Intake(job, connection, asking, verifier, seed, store)
+        start = time.perf_counter()
+        with _asking_for(places, job, connection, asking, at_a_time, seed) as outcomes:
+            for _ in places:
+                intake.take(outcomes.get())
+                if intake.is_hopeless:
+                    break
+        intake.finish(len(places))
+        seconds = time.perf_counter() - start
+        return DrawingCost(intake.attempts, intake.tokens, seconds, seconds)
 
     return job.fill({**identity, **settings}, draw, in_order=False)
 
 
-class _Workers:
-    """Unlike a pool of threads, it does not hold up Ctrl-C for requests that may take minutes."""
+def _request_on_record(job: BankJob, server: Server, asking: Asking) -> Mapping[str, Any]:
+    """A bank from before keys were hidden may hold one, which a list of differences would show."""
+    hidden = server.secrets.for_record(asking.request)
+    begun = (begun_with(job.out) or {}).get("request", hidden)
+    if begun not in (hidden, asking.request):
+        raise InputError(
+            f"{job.out} was begun with another `request`. Restore it, or choose another `out`."
+        )
+    return begun
 
-    def __init__(self, work: Callable[..., Any], jobs: list[Any], count: int) -> None:
-        self._work, self._waiting, self._count = work, jobs[::-1], min(count, len(jobs))
-        self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-    def __enter__(self) -> "_Workers":
-        for _ in range(self._count):
-            threading.Thread(target=self._run, daemon=True).start()
-        return self
+@contextlib.contextmanager
+def _asking_for(
+    places: list[tuple[Question, int]],
+    job: BankJob,
+    connection: Connection,
+    asking: Asking,
+    at_a_time: int,
+    seed: int,
+) -> Iterator[queue.SimpleQueue[_Outcome]]:
+    """Gives the queue in which an outcome arrives for each of `places`."""
+    outcomes = queue.SimpleQueue[_Outcome]()
+    waiting = iter(places)
 
-    def __exit__(self, *_: object) -> None:
-        self._waiting.clear()
-
-    def _run(self) -> None:
-        while True:
+    async def work() -> None:
+        for question, number in waiting:
+            digest = hashlib.sha256(f"{seed} {question.id} {number}".encode()).digest()
+            own_seed = int.from_bytes(digest[:4]) >> 1
+            began = time.perf_counter()
+            reply: Reply | Exception
             try:
-                job = self._waiting.pop()
-            except IndexError:
-                return
-            try:
-                self.results.put((job, self._work(*job)))
+                reply = await connection.server.attempt(
+                    asking, job.task.prompt(question), own_seed, connection.model.context
+                )
             except Exception as error:  # the caller's thread decides what it means
-                self.results.put((job, error))
+                reply = error
+            outcomes.put(_Outcome(question, number, reply, time.perf_counter() - began))
+
+    workers = [connection.portal.start_task_soon(work) for _ in places[:at_a_time]]
+    try:
+        yield outcomes
+    finally:
+        for worker in workers:
+            worker.cancel()
+
+
+@dataclasses.dataclass
+class _Intake:
+    """Decides whether an outcome is a row, a gap, or the end of the command."""
+
+    job: BankJob
+    connection: Connection
+    asking: Asking
+    verifier: Verifier | None
+    seed: int
+    store: Callable[[Row], None]
+
+    def __post_init__(self) -> None:
+        self.attempts = self.tokens = 0
+        self._failure = self._refusal = ""  # the last of each
+        self._failing: set[str] = set()
+        self._refused: set[str] = set()
+        self._unsplit: list[tuple[_Outcome, Reply]] = []
+        first = next(stored_rows(self.job.out), {})
+        self._has_rows = bool(first)
+        self._model = first.get("served_model")
+        self._has_texts = any(row.get("text") for row in stored_rows(self.job.out))
+
+    @property
+    def is_hopeless(self) -> bool:
+        refuses_all = len(self._refused) >= _REFUSALS and not self._has_rows
+        return refuses_all or len(self._failing) >= _GIVE_UP or len(self._unsplit) >= _UNSPLIT
+
+    def take(self, outcome: _Outcome) -> None:
+        match outcome.reply:
+            case RequestFailed() as failure:
+                self._failure = str(failure)
+                self._failing.add(outcome.question.id)
+            case RequestRefused() as refusal:
+                self._refusal = str(refusal)
+                self._refused.add(outcome.question.id)
+            case Exception() as error:
+                raise error
+            case reply:
+                self._failing.clear()
+                self._require_as_asked(reply)
+                self._store_or_hold(outcome, reply)
+
+    def _require_as_asked(self, reply: Reply) -> None:
+        self._model = self._model or reply.model
+        if reply.model and reply.model != self._model:
+            raise InputError(
+                f"{self.job.out} was begun with {self._model}, and the server now answers with "
+                f"{reply.model}. Serve the first again, or choose another `out`."
+            )
+        chat = self.asking.chat
+        if chat and chat.thinking is False and (reply.reasoning.strip() or has_thought(reply.text)):
+            raise InputError(
+                "`thinking` is off, and the server sends reasoning all the same. Its chat template "
+                "has no such switch, or its reasoning parser takes the reply for thinking. Mend "
+                "that on the server, or leave out `thinking`."
+            )
+
+    def _store_or_hold(self, outcome: _Outcome, reply: Reply) -> None:
+        """A model may end inside its thinking. If no reply has a text, the server is at fault."""
+        self._has_texts |= bool(reply.text.strip())
+        if reply.is_all_reasoning and not self._has_texts:
+            self._unsplit.append((outcome, reply))
+            return
+        self._store(outcome, reply)
+        while self._has_texts and self._unsplit:
+            self._store(*self._unsplit.pop())
+
+    def _store(self, outcome: _Outcome, reply: Reply) -> None:
+        row = attempt_row(
+            self.job.system,
+            self.job.task,
+            outcome.question,
+            outcome.number,
+            text=reply.text,
+            tokens=reply.tokens,
+            seed=self.seed,
+            stop_reason=reply.stop_reason,
+            seconds=outcome.seconds,
+            **reply.signals,
+        )
+        row["tokens"] = reply.tokens or None
+        if reply.reasoning:
+            row["reasoning"] = reply.reasoning
+        if reply.model:
+            row["served_model"] = reply.model
+        temperature = self.asking.sampling["temperature"]
+        if reply.signals and self.connection.model.is_sglang and temperature not in (0, 1):
+            row["signal_temperature"] = temperature
+        if self.verifier:
+            row |= verified(self.verifier, row)
+        self.store(row)
+        self._has_rows = True
+        self.attempts += 1
+        self.tokens += reply.tokens
+
+    def finish(self, wanted: int) -> None:
+        name = self.connection.server.name
+        if self._unsplit:
+            raise InputError(
+                f"{name} puts whole replies into the reasoning field, and leaves their text empty. "
+                "Its reasoning parser does not fit the model. Start it with another, or with none."
+            )
+        if self._failure:
+            raise ServerError(
+                f"{wanted - self.attempts:,} of {wanted:,} attempts are still missing, since "
+                f"requests to {name} failed, the last with {self._failure}\n{self.job.out} holds "
+                "the others. Mend the cause, and run the command again to complete it."
+            )
+        if self._refusal and not self._has_rows:
+            raise ServerError(f"{name} refuses every request, the last with {self._refusal}")
+        if self._refusal:
+            warn(
+                f"{name} refused {wanted - self.attempts:,} attempts, the last with {self._refusal}"
+            )

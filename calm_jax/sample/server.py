@@ -1,175 +1,185 @@
-"""One attempt from an OpenAI-compatible server, such as vLLM's, SGLang's or llama.cpp's."""
+"""Talks to an OpenAI-compatible server, such as vLLM's, SGLang's or llama.cpp's."""
 
 import dataclasses
-import os
 import random
-import time
 import urllib.parse
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
-import numpy as np
+import anyio
 import openai
 
-from calm_jax.answers.banks.columns import TRUNCATED
-from calm_jax.answers.banks.foreign.openai import text_of
-from calm_jax.errors import InputError
-from calm_jax.text.chat import Chat
-from calm_jax.text.thinking import opened_by, stop_place
+from calm_jax.errors import InputError, ServerError
+from calm_jax.sample.options import ServerOptions
+from calm_jax.sample.replies import Filtered, Reply, read_reply
+from calm_jax.sample.requests import Asking, Body
+from calm_jax.sample.secrets import KEY, Secrets, api_key
+from calm_jax.text.thinking import after_thinking, opened_by
 
-KEY = "OPENAI_API_KEY"
-
-_ALTERNATIVES = 5  # of each token, which is the most that all servers give
-_ENDS = None, "stop", "length", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds
+_PASSING = 408, 409, 429  # besides the statuses from 500 on
+_NO_ROUTE = 404, 405, 501
+_BAD_REQUEST = 400, 413, 422
+
+T = TypeVar("T")
 
 
 class RequestFailed(Exception):
     """Every try has failed. That says nothing about the model, so it is never a row."""
 
 
-class RequestRefused(RequestFailed):
-    """The server is well, and will not take this request."""
+class RequestRefused(Exception):
+    """The server is well, and will not answer this question, as when it is too long."""
 
 
 class NoSuchRoute(InputError):
     pass
 
 
-class Reply(NamedTuple):
-    fields: dict[str, Any]  # what `attempt_row` takes
-    reasoning: str | None
+class _Rejected(Exception):
+    """A status that another try would get again. Its `body` may quote a key."""
+
+    def __init__(self, status: int, body: str) -> None:
+        self.status, self.body = status, body
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    url: str
-    model: str
-    chat: Chat | None
-    sampling: Mapping[str, Any]  # temperature, top_k, top_p and min_p
-    max_new_tokens: int | None  # None leaves it to the server
-    stop: Sequence[str]
-    request: Mapping[str, Any]  # further fields. None takes one out
-    timeout: float
-    retries: int
+@dataclasses.dataclass(frozen=True)
+class ServedModel:
+    """What the server's list of models says of the one that it answers with."""
+
+    source: str  # where the weights came from, or else its name
+    size: int | None = None  # llama.cpp's count of bytes, which tells quantizations apart
+    context: int | None = None
+    is_sglang: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.source} of {self.size:,} bytes" if self.size else self.source
 
 
 class Server:
-    def __init__(self, options: ServerOptions) -> None:
-        parts = urllib.parse.urlsplit(options.url)
-        if parts.username or parts.password or parts.query:
+    def __init__(self, url: str, options: ServerOptions) -> None:
+        key = api_key()
+        self.secrets = Secrets(key, options.request)
+        self.name = self.secrets.out_of_reply(url)
+        parts = urllib.parse.urlsplit(url)
+        if parts.username or parts.password or parts.query or parts.fragment:
             raise InputError(f"A server's address holds no key. Put that in the variable {KEY}.")
         if not parts.path.rstrip("/"):
-            raise InputError(f"A server's address ends in /v1, as in {options.url.rstrip('/')}/v1.")
-        if set(options.request) & {"n", "model", "messages", "prompt", "stream"} or any(
-            options.request.get(key) is not None for key in (*options.sampling, "seed")
-        ):
-            raise InputError(
-                "`request` cannot set the prompt, the number of choices or the sampling. Use "
-                "`attempts`, `temperature` and the like."
-            )
-        self.options, self._key = options, os.environ.get(KEY, "")
-        # The client's own retries would not cover a reply that is well-formed and empty.
-        self._client = openai.OpenAI(
-            base_url=options.url,
-            api_key=self._key or "none",
-            timeout=options.timeout,
-            max_retries=0,
+            raise InputError(f"A server's address ends in /v1, as in {self.name.rstrip('/')}/v1.")
+        self._options = options
+        self._left_out: set[str] = set()  # the neutral settings that the server has rejected
+        self._accepted: set[str] = set()  # the fields of the requests that it has answered
+        # The client's own timeout is for each read, and its retries miss a reply that is empty.
+        self._client = openai.AsyncOpenAI(
+            base_url=url, api_key=key or "none", timeout=None, max_retries=0
         )
 
-    def attempt(self, prompt: str, seed: int) -> Reply:
-        """Asks for one choice, since servers differ in how they treat several."""
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def served_model(self, name: str) -> ServedModel:
+        """A server need not list its models, and llama.cpp answers to any name."""
+        try:
+            listing = await self._with_retries(lambda: self._client.get("/models", cast_to=object))
+        except _Rejected:
+            return ServedModel(name)
+        except RequestFailed as failure:
+            raise ServerError(f"{self.name} does not answer: {failure}") from None
+        cards = listing.get("data") or [] if isinstance(listing, dict) else []
+        named = [card for card in cards if len(cards) == 1 or card.get("id") == name]
+        return self._described(named[0], name) if named else ServedModel(name)
+
+    def _described(self, card: Mapping[str, Any], name: str) -> ServedModel:
+        return ServedModel(
+            source=self.secrets.out_of_reply(str(card.get("root") or card.get("id") or name)),
+            size=(card.get("meta") or {}).get("size"),
+            context=card.get("max_model_len"),
+            is_sglang=card.get("owned_by") == "sglang",
+        )
+
+    async def attempt(self, asking: Asking, prompt: str, seed: int, context: int | None) -> Reply:
+        body = asking.body(prompt, seed)
+        if asking.chat:
+            return await self._reply(asking, body, opening="")
+        reply = await self._reply(asking, body, opened_by(prompt))
+        answer = after_thinking(reply.text)
+        if answer == reply.text or (answer and answer.strip() and reply.stop_reason != "length"):
+            return reply
+        # The model thinks, and a stop string or a limit meant for a bare answer has cut it short.
+        longer = {name: value for name, value in body.items() if name != "stop"}
+        if asking.thinking_tokens and "max_tokens" in body:
+            room = context - reply.prompt_tokens - 1 if context else asking.thinking_tokens
+            longer["max_tokens"] = min(asking.thinking_tokens, room)
+        return reply if longer == body else await self._reply(asking, longer, opened_by(prompt))
+
+    async def _reply(self, asking: Asking, wanted: Body, opening: str) -> Reply:
+        body = {name: value for name, value in wanted.items() if name not in self._left_out}
+
+        async def post() -> Reply:
+            response = await self._client.post(asking.route, body=body, cast_to=object)
+            return read_reply(response, opening, asking.stop)
+
+        try:
+            reply = await self._with_retries(post)
+        except Filtered:
+            raise RequestRefused("its content filter") from None
+        except _Rejected as rejection:
+            self._left_out |= self._to_leave_out(rejection, asking, body)
+        else:
+            self._accepted |= body.keys()
+            hide = self.secrets.out_of_reply
+            model = reply.model and hide(reply.model)
+            return dataclasses.replace(
+                reply, text=hide(reply.text), reasoning=hide(reply.reasoning), model=model
+            )
+        return await self._reply(asking, wanted, opening)
+
+    def _to_leave_out(self, rejection: _Rejected, asking: Asking, body: Body) -> set[str]:
+        """The neutral settings that were rejected. Any other rejection is raised."""
+        cause = self._cause(f"status {rejection.status}: {rejection.body}")
+        answer = f"{self.name} answers with {cause}"
+        if rejection.status in (*_BAD_REQUEST, 403) and body.keys() <= self._accepted:
+            raise RequestRefused(cause) from None  # only the question is new to the server
+        if rejection.status in (401, 403):
+            raise InputError(f"{answer} Check the variable {KEY}.") from None
+        if rejection.status in _NO_ROUTE:
+            raise NoSuchRoute(f"{answer} Check `served_model`.") from None
+        if rejection.status not in _BAD_REQUEST:
+            raise InputError(answer) from None
+        named = asking.named_in(rejection.body, body)
+        if not named:
+            raise RequestRefused(cause) from None
+        neutral = {name for name in named if asking.can_do_without(name, body[name])}
+        if not neutral:
+            raise InputError(
+                f"{answer}\nIt rejects {' and '.join(named)}, and would draw other attempts "
+                "without. Change that setting, or use another server."
+            ) from None
+        return neutral | {"top_logprobs"} if "logprobs" in neutral else neutral
+
+    async def _with_retries(self, request: Callable[[], Awaitable[T]]) -> T:
         cause, pause = "", 0.0
-        for tries in range(self.options.retries + 1):
-            time.sleep(pause)
+        for tries in range(self._options.retries + 1):
+            await anyio.sleep(pause)
             pause = min(_FIRST_PAUSE * 2**tries * random.uniform(0.75, 1.25), _LONGEST_PAUSE)
-            began = time.perf_counter()
             try:
-                return self._read(self._post(prompt, seed), prompt, time.perf_counter() - began)
+                with anyio.fail_after(self._options.timeout):
+                    return await request()
+            except TimeoutError:
+                cause = f"no whole reply within the `timeout` of {self._options.timeout:g} s"
             except openai.APIStatusError as error:
-                cause = self._without_key(f"status {error.status_code}: {error.message[:300]}")
-                self._refuse_for_good(error.status_code, cause)
-                if (wait := error.response.headers.get("retry-after", "")).isdecimal():
+                status, body = error.status_code, error.response.text
+                if status in _NO_ROUTE or (status < 500 and status not in _PASSING):
+                    raise _Rejected(status, body) from None
+                cause = self._cause(f"status {status}: {body}")
+                wait = error.response.headers.get("retry-after", "")
+                if wait.isdecimal():
                     pause = min(int(wait), _LONGEST_PAUSE)
             except openai.APIError as error:
-                cause = self._without_key(f"{error} {error.__cause__ or ''}".strip())
+                cause = self._cause(f"{error} {error.__cause__ or ''}")
             except (LookupError, TypeError, AttributeError, ValueError) as error:
-                cause = f"a reply without an attempt in it ({error!r})"
+                cause = self._cause(f"a reply without an attempt in it ({error})")
         raise RequestFailed(cause)
 
-    def _refuse_for_good(self, status: int, cause: str) -> None:
-        if status in (401, 403):
-            raise InputError(f"{self.options.url} answers with {cause} Check the variable {KEY}.")
-        if status in (404, 405, 501):
-            raise NoSuchRoute(f"{self.options.url} answers with {cause} Check `served_model`.")
-        if status < 500 and status not in (408, 409, 429):  # such as a prompt that is too long
-            raise RequestRefused(cause)
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "***") if self._key else text
-
-    def _post(self, prompt: str, seed: int) -> Any:
-        options = self.options
-        body = dict(options.sampling)
-        body |= {"model": options.model, "seed": seed, "max_tokens": options.max_new_tokens}
-        if chat := options.chat:
-            # The server would also look for a stop string inside the thinking.
-            body |= {"messages": chat.messages(prompt), "logprobs": True}
-            body |= {"top_logprobs": _ALTERNATIVES}
-            body |= {"chat_template_kwargs": chat.template_arguments or None}
-        else:
-            stop = None if opened_by(prompt) else list(options.stop) or None
-            body |= {"prompt": prompt, "logprobs": _ALTERNATIVES, "stop": stop}
-        request, own = dict(options.request), body.get("chat_template_kwargs")
-        if own and isinstance(request.get("chat_template_kwargs"), dict):
-            request["chat_template_kwargs"] = request["chat_template_kwargs"] | own
-        body = {key: x for key, x in (body | request).items() if x is not None}
-        route = "/chat/completions" if chat else "/completions"
-        return self._client.post(route, body=body, cast_to=object)
-
-    def _read(self, response: Any, prompt: str, seconds: float) -> Reply:
-        choice = response["choices"][0]
-        end, message = choice.get("finish_reason"), choice.get("message") or {}
-        text = message.get("content") if self.options.chat else choice["text"]
-        reasoning = message.get("reasoning_content") or message.get("reasoning")
-        text = text_of(text) if isinstance(text, list) else text
-        end = "length" if end in TRUNCATED else end
-        count = (response.get("usage") or {}).get("completion_tokens")
-        if end not in _ENDS or (count == 0 and not text and not reasoning):
-            raise ValueError(f"it ended by {end}, after {count} tokens")
-        if not isinstance(text, str) and not (text is None and (reasoning or end == "length")):
-            raise ValueError("it has no text")
-        text = ("" if self.options.chat else opened_by(prompt)) + (text or "")
-        stop = stop_place(text.lstrip() if reasoning else text, self.options.stop)
-        if stop is not None:
-            text = (text.lstrip() if reasoning else text)[:stop]
-        signals, listed = _signals(choice.get("logprobs") or {})
-        fields = {
-            "text": text,
-            "tokens": int(count or listed),
-            "stop_reason": "stop" if stop is not None else "length" if end == "length" else "eos",
-            "seconds": seconds,
-        }
-        return Reply(fields | signals, reasoning)
-
-
-def _signals(logprobs: Mapping[str, Any]) -> tuple[dict[str, float], int]:
-    """Their means over the tokens, and how many those are.
-
-    The entropy takes all tokens beyond the listed ones for one, and so is a lower bound.
-    """
-    if entries := logprobs.get("content"):
-        own = [entry["logprob"] for entry in entries]
-        best = [[x["logprob"] for x in entry.get("top_logprobs") or ()] for entry in entries]
-    else:
-        own = logprobs.get("token_logprobs") or []
-        best = [list((top or {}).values()) for top in logprobs.get("top_logprobs") or ()]
-    signals = {"log_probability": float(np.mean(np.array(own, float)))} if own else {}
-    if best and min(map(len, best)) > 1:
-        p = np.zeros((len(best), max(map(len, best)) + 1))
-        for row, values in zip(p, best, strict=True):
-            row[: len(values)] = np.sort(np.nan_to_num(np.exp(np.array(values, float))))[::-1]
-        p[:, -1] = np.maximum(1 - p.sum(1), 0)
-        signals["entropy"] = float(-(p * np.log(np.where(p > 0, p, 1))).sum(1).mean())
-        signals["margin"] = float(np.mean(p[:, 0] - p[:, 1]))
-    return signals, len(own)
+    def _cause(self, text: str) -> str:
+        return " ".join(self.secrets.out_of_message(text).split())[:300]

@@ -15,6 +15,8 @@ MARKS = {
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
 
+THINKING_TOKENS = 32_768  # the default limit on an attempt of a model that thinks
+
 _OPENS, _CLOSES = ("|".join(map(re.escape, marks)) for marks in (MARKS, MARKS.values()))
 _BARE_CLOSE = "assistantfinal"  # what is left of gpt-oss's marks without its special tokens
 _MARK = re.compile(f"({_OPENS})|{_CLOSES}|{_BARE_CLOSE}", re.IGNORECASE)
@@ -31,6 +33,12 @@ def reply_start(text: str) -> int | None:
 
 def after_thinking(text: str) -> str | None:
     return None if (start := reply_start(text)) is None else text[start:]
+
+
+def has_thought(text: str) -> bool:
+    """Whether anything stands in its thinking. A model that may not think leaves it empty."""
+    start = reply_start(text)
+    return bool(_MARK.sub("", text[:start]).strip())
 
 
 def opened_by(prompt: str) -> str:

@@ -285,12 +285,29 @@ def _valid(prompt: str) -> str:
     return prompt
 
 
-def _settings(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, Any]:
-    """The special tokens and the chat template, as the files beside a tokenizer give them."""
+def recommended_sampling(model: str) -> dict[str, float]:
+    """A tokenizer's `sampling`, from a model's folder or its name on Hugging Face, or nothing."""
+    folder = Path(model)
+    if not folder.exists() and hub.is_name(folder):
+        folder = hub.download(model, [*_SETTINGS, _GENERATION_NAME])
+    return _sampling(_merged_files(folder))
+
+
+def _merged_files(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in (*_SETTINGS, _GENERATION_NAME):
         if is_file(folder / name):
             settings |= {k: v for k, v in read_json(folder / name).items() if v is not None}
+    return settings
+
+
+def _sampling(settings: Mapping[str, Any]) -> dict[str, float]:
+    return {key: settings[key] for key in _SAMPLING if type(settings.get(key)) in (int, float)}
+
+
+def _settings(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, Any]:
+    """The special tokens and the chat template, as the files beside a tokenizer give them."""
+    settings = _merged_files(folder)
 
     def ids(role: str) -> list[int]:
         found = settings.get(f"{role}_token_id")
@@ -308,5 +325,4 @@ def _settings(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, Any]:
         template = (folder / _TEMPLATE_NAME).read_text()
     elif isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    sampling = {key: settings[key] for key in _SAMPLING if type(settings.get(key)) in (int, float)}
-    return options | {"chat_template": template, "sampling": sampling}
+    return options | {"chat_template": template, "sampling": _sampling(settings)}
