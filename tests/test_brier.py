@@ -85,6 +85,31 @@ def test_scores_match_the_closed_form(tokenizer, size):
     assert result["positions"] == len(range(size, 4801, size))
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Scrambler(Counter):
+    """From its fifth place on, a block holds one of 90 tokens by chance."""
+
+    def draw(self, hidden, key, n):
+        noise = jax.random.randint(jax.random.fold_in(key, 1), (n, self.block_size), 0, 90)
+        return jnp.where(jnp.arange(self.block_size) < 4, super().draw(hidden, key, n), noise)
+
+
+@pytest.mark.filterwarnings("ignore:BrierLM is 0")
+@pytest.mark.parametrize("size", [5, 8])
+def test_every_run_of_four_in_a_block_is_scored(tokenizer, size):
+    tokens, protocol = np.arange(4800, dtype=np.int32) % 90, EvalSettings(window=40, samples=8)
+    result = evaluate_language_model(Scrambler(size), tokenizer, tokens, protocol)
+    places = np.arange(size - 3)[:, None] + np.arange(4)
+    by_chance = (1 / 90) ** np.cumsum(places >= 4, 1)
+    expected = 100 * by_chance * np.where(places[:, :1] < 4, 2 * 0.8 - 0.68, 1)
+    runs = result["brier_by_start"]
+    assert [run["start"] for run in runs] == list(range(size - 3))
+    for part, truth in zip([*runs, result], [*expected, expected.mean(0)], strict=True):
+        assert (abs(part["brier"] - truth) < 4 * np.array(part["brier_stderr"]) + 0.02).all()
+    assert runs[0]["brier_lm"] == pytest.approx(92, abs=2) and result["brier_lm"] < 80
+
+
 def test_batching_changes_no_score(tokenizer):
     tokens = np.arange(1003, dtype=np.int32) % 90
     results = [
@@ -118,8 +143,10 @@ def test_decoding_only_what_agrees_changes_no_rate(block_size, samples):
     draw = jax.jit(lambda keys: continuations(model, tokens, keys, samples, Sampler())[0])
     whole, targets = draw(keys), draw(keys[::-1])[0]
     lazy = jax.jit(lambda: matching_continuations(model, tokens, targets, keys, samples))()
-    rates = np.array(match_rates(whole, targets))
-    np.testing.assert_array_equal(match_rates(lazy, targets), rates)
+    for run in (np.s_[..., start : start + 4] for start in range(block_size - 3)):
+        rates = np.array(match_rates(whole[run], targets[run]))
+        np.testing.assert_array_equal(match_rates(lazy[run], targets[run]), rates)
+    rates = np.array(match_rates(whole[..., :4], targets[..., :4]))
     assert (np.diff(rates.mean((1, 2))) < 0).all() and rates[..., -1].any()
 
 

@@ -70,6 +70,12 @@ def describe_brier(result: dict[str, Any]) -> str:
     lines.append(protocol.format(where, **result))
     if result["fallback_rate"]:
         lines.append(f"The sampler fell back for {result['fallback_rate']:.1%} of the blocks.")
+    if len(result["brier_by_start"]) > 1:
+        rows = [
+            [str(run["start"]), *_with_errors(run), _score(run["brier_lm"])]
+            for run in result["brier_by_start"]
+        ]
+        lines += ["", columns([["Start", *(f"  {name}" for name in names), "BrierLM"], *rows])]
     if "offsets" in result:
         rows = [[str(n), *_with_errors(part)] for n, part in enumerate(result["offsets"])]
         lines += ["", columns([["Offset", *(f"  {name}" for name in names)], *rows])]

@@ -75,8 +75,8 @@ def evaluate(
             `completion_field`, `chat`, `encoding` and `skip_broken`.
 
     Returns:
-        `brier` (four values, in percent), `brier_stderr` and `brier_lm`; or `perplexity`; or
-        `reconstruction_accuracy`.
+        `brier` (four values, in percent), `brier_stderr`, `brier_lm` and `brier_by_start`; or
+        `perplexity`; or `reconstruction_accuracy`.
 
     Example:
         ```python

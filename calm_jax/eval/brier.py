@@ -13,6 +13,11 @@ from calm_jax.errors import InputError
 ORDERS = 4
 
 
+def scored_tokens(block_size: int) -> int:
+    """How many are drawn after each prefix: a whole block, and at least four."""
+    return max(block_size, ORDERS)
+
+
 def brier(
     samples: Int[Array, "s *positions n"], targets: Int[Array, "*positions n"]
 ) -> Float[Array, "*positions n"]:

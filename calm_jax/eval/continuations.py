@@ -1,4 +1,4 @@
-"""Draws of the four tokens that follow every prefix of a text."""
+"""Draws of the tokens that follow every prefix of a text."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from calm_jax.cache import EXACT, CacheFormat
 from calm_jax.decode.counting import reveal_some
 from calm_jax.decode.sampler import Sampler
-from calm_jax.eval.brier import ORDERS
+from calm_jax.eval.brier import ORDERS, scored_tokens
 from calm_jax.models.base import LanguageModel, branches
 
 # For each window, which bounds the memory of logits and candidates.
@@ -36,8 +36,8 @@ def continuations(
     samples: int,
     sampler: Sampler,
     kv: CacheFormat = EXACT,
-) -> tuple[Int[Array, "samples batch n 4"], Array]:
-    """Independent draws of the four tokens after each block of `tokens`, given a key per row.
+) -> tuple[Int[Array, "samples batch n scored"], Array]:
+    """Independent draws of the `scored_tokens` after each block of `tokens`, given a key per row.
 
     For K < 4 a draw spans several blocks, and each feeds on the ones drawn before it. The second
     result is the share of each draw's blocks for which the sampler fell back.
@@ -61,7 +61,8 @@ def continuations(
                 states, caches = model.extend(caches, drawn[-1].value.reshape(batch, length))
             drawn.append(jax.vmap(functools.partial(draw_row, sample, depth))(states, keys))
         blocks = jnp.concatenate([block.value for block in drawn], -1)
-        return blocks[..., :ORDERS], jnp.stack([block.fell_back for block in drawn]).mean(0)
+        fell_back = jnp.stack([block.fell_back for block in drawn]).mean(0)
+        return blocks[..., : scored_tokens(model.block_size)], fell_back
 
     return lax.map(one_sample, jnp.arange(samples))
 
@@ -69,24 +70,26 @@ def continuations(
 def matching_continuations(
     model: Any,
     tokens: Int[Array, "batch n*k"],
-    targets: Int[Array, "batch n 4"],
+    targets: Int[Array, "batch n k"],
     keys: PRNGKeyArray,
     samples: int,
     kv: CacheFormat = EXACT,
-) -> Int[Array, "samples batch n 4"]:
+) -> Int[Array, "samples batch n k"]:
     """`continuations` at temperature 1, for a model that `DrawsLazily` blocks of at least four.
 
-    A draw is decoded only while it agrees with its target or with another draw. Its later tokens
-    mean nothing, and no Brier score depends on them.
+    A block's last four tokens are decoded only while they agree with the target's or with another
+    draw's. The later ones mean nothing, and no Brier score depends on them.
     """
     hidden, _ = model.extend(branches(model, kv), tokens)
     count = hidden.shape[1]
 
     def draw_group(states: Array, targets: Array, keys: Array) -> Array:
         reveal = model.draw_each_lazily(states, keys)
-        drawn = [reveal(jnp.arange(keys.size), 0).reshape(keys.shape)]
+        last_start = model.block_size - ORDERS
+        everyone = jnp.arange(keys.size)
+        drawn = [reveal(everyone, start).reshape(keys.shape) for start in range(last_start + 1)]
         agrees = jnp.array(True)
-        for position in range(1, ORDERS):
+        for position in range(last_start + 1, model.block_size):
             rivals = jnp.concatenate([drawn[-1], targets[None, :, position - 1]])
             agrees &= drawn[-1][:, None] == rivals
             wanted = agrees.sum(1) > 1  # each agrees with itself

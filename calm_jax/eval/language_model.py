@@ -1,6 +1,7 @@
 """Brier-1 to -4 and BrierLM of a language model on a stream of documents."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from calm_jax.cache import CacheFormat
 from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
-from calm_jax.eval.brier import ORDERS, brier_lm, match_rates
+from calm_jax.eval.brier import ORDERS, brier_lm, match_rates, scored_tokens
 from calm_jax.eval.continuations import continuations, matching_continuations
 from calm_jax.eval.windows import EvalSettings, cut, mean_and_stderr, pair_windows, score_windows
 from calm_jax.models.base import DrawsLazily, LanguageModel, require_window
@@ -33,19 +34,26 @@ def window_sums(
     pad: int,
     kv: CacheFormat,
 ) -> tuple[Array, Array]:
-    """Each window's sums of accuracy, collisions and fallbacks, and its counts, by n-gram order."""
+    """Each window's sums of accuracy, collisions and fallbacks, and its counts.
+
+    The last two axes of both are where a run of four tokens starts in its block, and the order.
+    """
+    size, scored = model.block_size, scored_tokens(model.block_size)
     windows = split_batch(windows)
-    prefixes, size = windows[:, :-ORDERS], model.block_size
-    targets = windows[:, np.arange(size, prefixes.shape[1] + 1, size)[:, None] + np.arange(ORDERS)]
+    prefixes = windows[:, : (windows.shape[1] - ORDERS) // size * size]
+    places = np.arange(size, prefixes.shape[1] + 1, size)[:, None] + np.arange(scored)
+    targets = jnp.take(windows, places, 1, fill_value=IGNORED)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
     if sampler.temperature == 1 and isinstance(model, DrawsLazily) and size >= ORDERS:
         drawn = matching_continuations(model, unmarked(prefixes), targets, keys, samples, kv)
         fell_back = jnp.zeros(drawn.shape[:-1])
     else:
         drawn, fell_back = continuations(model, unmarked(prefixes), keys, samples, sampler, kv)
-    fallbacks = jnp.broadcast_to(fell_back.mean(0)[..., None], targets.shape)
-    rates = jnp.stack([*match_rates(drawn, targets), fallbacks], 1)
-    counted = jnp.cumprod((targets >= 0) & (targets != pad), -1)
+    runs = np.arange(scored - ORDERS + 1)[:, None] + np.arange(ORDERS)
+    accuracy, collision = match_rates(drawn[..., runs], targets[..., runs])
+    fallbacks = jnp.broadcast_to(fell_back.mean(0)[..., None, None], accuracy.shape)
+    rates = jnp.stack([accuracy, collision, fallbacks], 1)
+    counted = jnp.cumprod((targets >= 0) & (targets != pad), -1)[..., runs]
     return constrain((rates * counted[:, None]).sum(2)), constrain(counted.sum(1))
 
 
@@ -59,14 +67,15 @@ def _windows(
     """Windows whose blocks start `offset` tokens after the text's own, as a prompt's would."""
     size, filler = model.block_size, tokenizer.filler(model.packing)
     stride, lead = protocol.window - size, -offset % size
+    length = stride + scored_tokens(size)
     if (pairs := pair_windows(tokens, tokenizer, protocol, size, model.packing)) is not None:
         if offset:
             raise InputError("A completion always starts a block. Leave out `every_offset`.")
         longer = np.pad(pairs, [(0, 0), (0, ORDERS)], constant_values=IGNORED)
-        return longer[:, : stride + ORDERS]
+        return longer[:, :length]
     stream = pack(tokens, model.packing, size, eos=tokenizer.eos, pad=tokenizer.pad, lead=lead)
     count = max(-(-(len(stream) - size) // stride), 1)
-    windows = cut(stream, stride + ORDERS, stride, min(count, protocol.max_windows or count)).copy()
+    windows = cut(stream, length, stride, min(count, protocol.max_windows or count)).copy()
     windows[:, :lead] = filler
     return windows
 
@@ -78,7 +87,7 @@ def evaluate_language_model(
     protocol: EvalSettings,
     sampler: Sampler | None = None,
 ) -> dict[str, Any]:
-    """Scores the start of every block but the first, in percent.
+    """Scores every run of four tokens in every block but the first, in percent.
 
     Windows overlap by a block, since a window's first block is only context.
     """
@@ -98,9 +107,14 @@ def evaluate_language_model(
             )
     # The i-th windows of all offsets share their text, so they make one independent unit.
     sums, counts = map(_add_ragged, zip(*scored, strict=True))
-    result = _summary(sums, counts)
+    result = _pooled(sums, counts)
+    result["brier_lm"] = _composite(result["brier"])
+    result["brier_by_start"] = [
+        _of_one_start(sums[:, :, start], counts[:, start], start)
+        for start in range(counts.shape[1])
+    ]
     if protocol.every_offset:
-        result["offsets"] = [_summary(part[0], part[1], composite=False) for part in scored]
+        result["offsets"] = [_pooled(*part) for part in scored]
     return result | {
         "windows": len(sums),
         "window": protocol.window,
@@ -117,11 +131,30 @@ def _add_ragged(parts: tuple[np.ndarray, ...]) -> np.ndarray:
     return total
 
 
-def _summary(sums: np.ndarray, counts: np.ndarray, composite: bool = True) -> dict[str, Any]:
+def _pooled(sums: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
+    """Over the runs of a block, which itself is one position."""
+    positions = counts[:, 0, 0].sum()
+    return _summary(sums.sum(2), counts.sum(1)) | {
+        "fallback_rate": float(sums[:, 2, 0, 0].sum() / positions),
+        "positions": int(positions),
+    }
+
+
+def _of_one_start(sums: np.ndarray, counts: np.ndarray, start: int) -> dict[str, Any]:
+    summary = _summary(sums, counts)
+    with warnings.catch_warnings(action="ignore"):  # a 0 here stands beside its components
+        return {"start": start, **summary, "brier_lm": _composite(summary["brier"])}
+
+
+def _composite(percents: list[Any]) -> float | None:
+    return None if None in percents else brier_lm(percent / 100 for percent in percents)
+
+
+def _summary(sums: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
     """Where every completion is short, the longer n-grams have no score."""
     orders = np.count_nonzero(counts.sum(0))
     sums, counts = sums[..., :orders], counts[:, :orders]
-    accuracy, collision, fallbacks = sums.sum(0) / counts.sum(0)
+    accuracy, collision, _ = sums.sum(0) / counts.sum(0)
     mean, stderr = mean_and_stderr(2 * sums[:, 0] - sums[:, 1], counts)
 
     def listed(values: Any) -> list[float | None]:
@@ -130,9 +163,6 @@ def _summary(sums: np.ndarray, counts: np.ndarray, composite: bool = True) -> di
     return {
         "brier": listed(100 * mean),
         "brier_stderr": listed([] if stderr is None else 100 * stderr),
-        **({"brier_lm": brier_lm(mean) if orders == ORDERS else None} if composite else {}),
         "accuracy": listed(accuracy),
         "collision": listed(collision),
-        "fallback_rate": float(fallbacks[0]),
-        "positions": int(counts[:, 0].sum()),
     }
