@@ -23,10 +23,17 @@ from calm_jax.errors import InputError
 from calm_jax.io.load import load
 from calm_jax.kernels import vocabulary
 from calm_jax.models.base import branches, computes_in, into_blocks
+from calm_jax.text.thinking import after_thinking
 
 __all__ = ["HarnessModel"]
 
 _SHORTEST = 32  # tokens, to which a request is padded
+# Settings of other engines, at the values at which they do nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("num_beams", "num_return_sequences", "n", "typical_p"), 1),
+    **dict.fromkeys(("repetition_penalty", "length_penalty"), 1),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0),
+}
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -189,6 +196,11 @@ class HarnessModel(TemplateLM):
         for indices in groups.values():
             options = dict(normalize_gen_kwargs(requests[indices[0]].args[1], self.max_gen_toks))
             limit, stop = options.pop("max_gen_toks"), [s for s in options.pop("until", ()) if s]
+            if limit >= self.max_length:
+                raise InputError(
+                    f"The task asks for {limit:,} new tokens, which leaves no room for a prompt "
+                    f"in a context of {self.max_length:,}. Lower max_gen_toks with --gen_kwargs."
+                )
             prompts = Prompts(
                 self._model,
                 self._tokenizer,
@@ -196,21 +208,35 @@ class HarnessModel(TemplateLM):
                 self._sampler(options),
                 limit,
                 stop=stop,
+                thinks=True,
                 truncate=True,
             )
             drawn = continue_prompts(prompts, self._seed, self._batch_size, self._kv)
-            for index, output in zip(indices, drawn.outputs, strict=True):
-                texts[index] = output.text
-                self.cache_hook.add_partial("generate_until", requests[index].args, output.text)
+            for index, prompt, output in zip(indices, prompts, drawn.outputs, strict=True):
+                texts[index] = _reply(prompts.opening(prompt) + output.text)
+                self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
     def _sampler(self, options: dict[str, Any]) -> Sampler:
-        samples = options.pop("do_sample", False)
-        known: Any = {
-            key: options.pop(key)
-            for key in ("temperature", "top_k", "top_p", "min_p")
-            if key in options
+        asked = {
+            key: value for key, value in options.items() if value not in (None, _NEUTRAL.get(key))
         }
-        if options:
-            raise InputError(f"The task asks for {', '.join(options)}, which calm-jax lacks.")
-        return Sampler(**(known if samples else {"temperature": 0.0}), by_token=self._by_token)
+        samples = asked.pop("do_sample", False)
+        known = {
+            key: asked.pop(key)
+            for key in ("temperature", "top_k", "top_p", "min_p")
+            if key in asked
+        }
+        if asked:
+            raise InputError(f"The task asks for {', '.join(asked)}, which calm-jax lacks.")
+        if not samples:
+            return Sampler(temperature=0.0, by_token=self._by_token)
+        if known.get("top_k") in (0, -1):  # as `transformers` and vLLM turn it off
+            del known["top_k"]
+        return Sampler(**known, by_token=self._by_token)
+
+
+def _reply(text: str) -> str:
+    """What follows the thinking, as with the harness's `think_end_token`. An open one has none."""
+    reply = after_thinking(text)
+    return text if reply == text else (reply or "").lstrip()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import hugging_face_folder, python, reference
 from scipy import special
+from test_reasoning import stand_in
 
 import calm_jax
 
@@ -44,6 +45,28 @@ def test_calm_generates_and_has_no_likelihoods():
     assert model.generate_until(requests(("w1 w2", {"until": ["\n"], "max_gen_toks": 4})))[0]
     with pytest.raises(calm_jax.InputError, match="only draws samples"):
         model.loglikelihood(requests(("w1", " w2")))
+
+
+def test_new_tokens_that_fill_the_context_are_refused(llama):
+    with pytest.raises(calm_jax.InputError, match="no room for a prompt"):
+        HarnessModel(llama, max_length=32).generate_until(requests(("w1", {"max_gen_toks": 32})))
+
+
+def test_settings_that_do_nothing_change_nothing(llama):
+    model, plain = HarnessModel(llama), {"max_gen_toks": 4, "temperature": 0.7}
+    neutral = plain | {"num_beams": 1, "top_k": 0, "repetition_penalty": 1.0, "top_p": None}
+    first, second = model.generate_until(requests(("w1", plain), ("w1", neutral)))
+    assert first and first == second
+    with pytest.raises(calm_jax.InputError, match="num_beams"):
+        model.generate_until(requests(("w1", plain | {"num_beams": 4})))
+
+
+def test_a_task_gets_what_follows_the_thinking(tmp_path):
+    model = HarnessModel(stand_in(tmp_path / "model"))
+    options = {"until": ["Question:", "\n\n", " STOP"], "max_gen_toks": 16}
+    asked = requests(("<reply>", options), ("<reply><think>", options))
+    assert model.generate_until(asked) == ["The answer is 5."] * 2
+    assert model.generate_until(requests(("<reply>", options | {"max_gen_toks": 2}))) == [""]
 
 
 def test_the_command_writes_logs_that_can_be_scored(calm, llama, tmp_path, monkeypatch):

@@ -134,7 +134,7 @@ def test_a_templates_arguments_and_its_date(draw, tmp_path):
             clock.date.today.return_value = datetime.date(1999, 1, 1)
             draw(model, *options)
         draw(model, *options, "--attempts", 2)
-    [prompt] = set(prompts)
+    [prompt] = {prompt for prompt in prompts if "How many?" in prompt}
     assert prompt.startswith("1999 lowsystem: Be brief.\nuser: How many?")
 
 

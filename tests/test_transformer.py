@@ -5,6 +5,8 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
+import tokenizers
 from helpers import SMOL, hugging_face_folder, needs_hub, reference, relative_error, shared
 
 import calm_jax
@@ -58,17 +60,73 @@ def test_other_checkpoints_give_the_logits_of_transformers(calm, name, tmp_path)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}, "Gemma2ForCausalLM"),
+        ({"model_type": "granite"}, "granite"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\."),
-        ({"architectures": ["LlamaForCausalLM"]}, r"k_proj\.bias"),
+        ({"model_type": "llama"}, r"k_proj\.bias"),
     ],
 )
 def test_what_would_give_other_outputs_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         calm_jax.load(hugging_face_folder("qwen2", tmp_path, **changes))
+
+
+YARN = json.loads((reference("qwen-yarn") / "config.json").read_text())["rope_parameters"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": YARN, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"architectures": ["LlamaForCausalLM"]},
+        {"architectures": None},
+    ],
+)
+def test_of_two_keys_that_disagree_the_one_that_transformers_reads_counts(tmp_path, changes):
+    traced = calm_jax.load(hugging_face_folder("qwen-yarn", tmp_path / "a")).model
+    changed = calm_jax.load(hugging_face_folder("qwen-yarn", tmp_path / "b", **changes)).model
+    assert changed.config == traced.config
+
+
+def test_attn_factor_scales_yarns_own(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B has this value, which undoes the sharpening of a factor of 4."""
+    rope = YARN | {"attn_factor": 0.8782488562869419}
+    model = calm_jax.load(hugging_face_folder("qwen-yarn", tmp_path, rope_parameters=rope)).model
+    assert model.config.backbone.yarn.attention_factor == pytest.approx(1)
+
+
+def test_a_bos_outside_the_vocabulary_is_refused(calm, tmp_path):
+    file = hugging_face_folder("qwen2", tmp_path) / "tokenizer.json"
+    inner = tokenizers.Tokenizer.from_file(str(file))
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 5000)]
+    )
+    inner.save(str(file))
+    assert "BOS id 5000" in calm.refused("generate", file.parent, "--prompt", "w1")
+
+
+def test_undeclared_fp8_is_refused(calm, tmp_path):
+    folder, name = hugging_face_folder("qwen2", tmp_path), "model.layers.0.mlp.up_proj.weight"
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors[name] = tensors[name].astype(jax.numpy.float8_e4m3fn)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert f"{name} as F8_E4M3" in calm.refused("generate", folder, "--prompt", "w1")
+
+
+def test_token_ids_are_continued_as_their_text_is(llama):
+    def continued(prompts):
+        result = calm_jax.generate(llama.model, llama.tokenizer, prompts, max_new_tokens=4)
+        return [output.tokens for output in result.outputs]
+
+    ids, expected = llama.tokenizer.encode("w1 w2"), continued("w1 w2")
+    for form in ids, [ids], np.array(ids), np.array([ids]), jax.numpy.array(ids):
+        assert continued(form) == expected
+    for wrong, cause in ([1, 5000], "id 5000"), ([[0.5]], "token ids"), ([1, "a"], "token ids"):
+        with pytest.raises(InputError, match=cause):
+            continued(wrong)
 
 
 def test_a_mistyped_path_is_not_looked_up_as_a_name(tmp_path, monkeypatch):
@@ -115,6 +173,12 @@ def test_a_chat_template_has_special_tokens_and_a_message_has_none(chatty):
     for message in "hi", "<eos>", "é <bos>{{ 7 }}":
         expected = [*tokenizer.encode(message), tokenizer.eos, *exclamation]
         assert tokenizer.encode_chat(f" {message}\n") == expected
+
+
+def test_a_chat_template_is_told_that_there_are_no_tools(chatty):
+    template = "{% if tools is not none or documents is not none %}Tools: {% endif %}Hi"
+    (chatty / "chat_template.jinja").write_text(template)
+    assert Tokenizer.open(chatty).render_chat([]) == "Hi"
 
 
 def test_a_chat_template_is_saved_and_runs_in_a_sandbox(chatty):

@@ -3,6 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import jax
+import numpy as np
+
 from calm_jax._util.paths import PathLike, several
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
@@ -18,6 +21,8 @@ from calm_jax.text.tokenizer import Tokenizer
 
 _BLOCKS_PER_UPDATE = 4  # while streaming, or looking for stop strings
 
+Prompt = str | Sequence[int] | np.ndarray | jax.Array
+
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
@@ -32,7 +37,7 @@ class Generation:
 def generate(
     model: LanguageModel | Model,
     tokenizer: Tokenizer,
-    prompts: str | Sequence[str],
+    prompts: Prompt | Sequence[Prompt],
     *,
     max_new_tokens: int = 64,
     temperature: float = 1.0,
@@ -59,6 +64,7 @@ def generate(
     `prompts`, so repeats are independent attempts and other prompts change nothing.
 
     Args:
+        prompts: One or several, each a text or token ids. Ids are taken as they are, with no BOS.
         temperature: From 0, the likeliest, to 1. A model with logits also takes more than 1.
         candidates: CALM's draws for each block below temperature 1: 200 by default, 16 if
             `by_token`, or at most 4,096 if `exact`.
@@ -96,15 +102,32 @@ def generate(
         semantic=semantic,
         random_neighbours=random_neighbours,
     )
-    texts, stop = several(prompts), several(stop)
-    if not texts or max_new_tokens < 1 or batch_size < 1:
+    given, stop = several(prompts), several(stop)
+    if given and isinstance(given[0], int | np.integer | jax.Array) and np.ndim(given[0]) == 0:
+        given = [prompts]  # the ids of one prompt
+    if not given or max_new_tokens < 1 or batch_size < 1:
         raise InputError("Give at least one prompt; `max_new_tokens` and `batch_size` start at 1.")
-    encoded = [(tokenizer.encode_chat if chat else tokenizer.encode)(text) for text in texts]
+    block_size = getattr(model, "block_size", 1)  # `Prompts` refuses an autoencoder
+    encoded = [_encoded(prompt, tokenizer, chat, block_size) for prompt in given]
     ready = Prompts(
         model, tokenizer, encoded, sampler, max_new_tokens, stop=stop, truncate=truncate
     )
     budget = None if kv_budget is None else parse_bytes(kv_budget)
     return continue_prompts(ready, seed, batch_size, CacheFormat.parse(kv), budget, on_text)
+
+
+def _encoded(prompt: Prompt, tokenizer: Tokenizer, chat: bool, block_size: int) -> list[int]:
+    if isinstance(prompt, str):
+        return tokenizer.encode_chat(prompt) if chat else tokenizer.encode(prompt)
+    if chat:
+        raise InputError("`chat` puts a text into the template. Give token ids without it.")
+    ids = np.asarray(prompt)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"A prompt is a text or a list of token ids, not {prompt!r:.60}.")
+    unknown = ids[(ids < 0) | (ids >= tokenizer.rows_needed(block_size))]
+    if unknown.size:
+        raise InputError(f"The prompt has the id {unknown[0]}, which is not in the vocabulary.")
+    return ids.tolist()
 
 
 def continue_prompts(

@@ -5,6 +5,7 @@ from typing import Any
 
 from calm_jax._util.config import from_dict
 from calm_jax._util.paths import Path
+from calm_jax._util.progress import warn
 from calm_jax.errors import InputError
 from calm_jax.io import quantized
 from calm_jax.layers.config import BackboneConfig, Yarn
@@ -44,6 +45,7 @@ _YARN = {
     "attention_factor": "attention_factor",
     "whole_channels": "truncate",
 }
+_MODEL_TYPES = "llama", "mistral", "qwen2", "qwen3"
 _FIXED = {"hidden_act": "silu"}
 _ABSENT = ("use_sliding_window",)
 
@@ -57,8 +59,14 @@ def theirs(config: Any, keys: Mapping[str, str]) -> dict[str, Any]:
 
 
 def architecture(settings: Mapping[str, Any]) -> str:
-    names = settings.get("architectures")
-    return str(names[0] if isinstance(names, list) and names else settings.get("model_type"))
+    """Of a language model, `transformers` reads only the `model_type`."""
+    names, kind = settings.get("architectures"), settings.get("model_type")
+    named = str(names[0]) if isinstance(names, list) and names else None
+    if named and not (kind and named.endswith("ForCausalLM")):
+        return named
+    if kind in _MODEL_TYPES:
+        return f"{kind.capitalize()}ForCausalLM"
+    return f"{named} of model_type {kind}" if named else str(kind)
 
 
 def require_supported(settings: Mapping[str, Any], name: str) -> None:
@@ -71,8 +79,9 @@ def require_supported(settings: Mapping[str, Any], name: str) -> None:
 
 def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`BackboneConfig` as a dictionary."""
-    # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters.
-    key = "rope_parameters" if settings.get("rope_parameters") else "rope_scaling"
+    # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters. Where a file has
+    # both, rope_scaling replaces the whole of rope_parameters.
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = settings.get(key) or {"rope_type": "default"}
     kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
     if kind not in ("default", "llama3", "yarn") or rope.get("partial_rotary_factor", 1) != 1:
@@ -81,6 +90,12 @@ def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / CONFIG_NAME} lacks num_attention_heads.")
     scaling = {"rope_scaling": ours(rope, _SCALING)} if kind == "llama3" else {}
     backbone: dict[str, Any] = ours({**settings, **rope}, _BACKBONE) | scaling
+    replaced = settings.get("rope_parameters")
+    if isinstance(replaced, dict) and "rope_theta" in replaced and "rope_theta" not in backbone:
+        warn(
+            f"{folder} has rope_scaling, which replaces rope_parameters and its rope_theta, as in "
+            "`transformers`. Copy rope_theta into rope_scaling to keep it."
+        )
     if kind == "yarn":
         backbone["yarn"] = yarn = _read_yarn(settings, rope, folder)
         stretched = int(yarn["factor"] * yarn["original_positions"])
@@ -105,6 +120,8 @@ def _read_yarn(
         if rope.get("mscale") and rope.get("mscale_all_dim"):
             above, below = (Yarn.sharpening(factor, rope[k]) for k in ("mscale", "mscale_all_dim"))
             yarn.setdefault("attention_factor", above / below)
+        if rope.get("attn_factor"):  # as vLLM and SGLang read it
+            yarn.setdefault("attention_factor", Yarn.sharpening(factor) * rope["attn_factor"])
         return from_dict(Yarn, yarn).to_dict()
     except (TypeError, ZeroDivisionError):
         raise InputError(f"Cannot read the YaRN settings of {folder}: {rope}.") from None

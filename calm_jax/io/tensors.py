@@ -13,21 +13,32 @@ from calm_jax.errors import InputError
 from calm_jax.io.torch_pickle import read_torch_file
 
 _DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
     "BF16": jnp.bfloat16,
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
 }
 
 
+def _require_known(dtype: str, name: str, path: Path) -> None:
+    if dtype not in _DTYPES:
+        raise InputError(
+            f"{path} holds {name} as {dtype}, which is not supported. Use a checkpoint in "
+            "bfloat16, or one of the quantized formats that load."
+        )
+
+
 def parse_safetensors(content: bytes, path: Path) -> dict[str, np.ndarray]:
     try:
         tensors = safetensors.deserialize(content)
-        return {
-            name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            for name, tensor in tensors
-        }
-    except (safetensors.SafetensorError, KeyError) as error:
+    except safetensors.SafetensorError as error:
         raise InputError(f"Cannot read {path}: {error}") from None
+    for name, tensor in tensors:
+        _require_known(tensor["dtype"], name, path)
+    return {
+        name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in tensors
+    }
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
@@ -35,8 +46,11 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         return parse_safetensors(path.read_bytes(), path)
     try:
         with safetensors.safe_open(str(path), "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # or an unknown dtype
+            names = file.offset_keys()
+            for name in names:
+                _require_known(file.get_slice(name).get_dtype(), name, path)
+            return {name: file.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
         raise InputError(f"Cannot read {path}: {error}") from None
 
 

@@ -46,6 +46,8 @@ class _Unpickler(pickle.Unpickler):
             "torch._utils._rebuild_tensor_v2": lambda *arguments: _tensor(*arguments),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
         }
+        if f"{module}.{name}" == "torch._utils._rebuild_tensor_v3":
+            raise pickle.UnpicklingError("it holds FP8 or another type that is not supported")
         if f"{module}.{name}" not in allowed:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is not a tensor")
         return allowed[f"{module}.{name}"]

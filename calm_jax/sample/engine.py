@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jinja2
 import numpy as np
 from jax.sharding import Mesh
 
@@ -18,13 +19,16 @@ from calm_jax.cache.size import parse_bytes
 from calm_jax.core.mesh import as_mesh
 from calm_jax.decode.prompts import Prompts
 from calm_jax.decode.sampler import Sampler
+from calm_jax.errors import InputError
 from calm_jax.io.load import Loaded, load
 from calm_jax.models import LanguageModel
 from calm_jax.sample.bank import BankJob, DrawingCost, Wanted, stored_rows
 from calm_jax.sample.drawing import Decoding, blocks_in, draw_attempts
 from calm_jax.sample.options import EngineOptions
+from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
 from calm_jax.text.thinking import THINKING_TOKENS, opened_by, reply_start
+from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.weights.packed import in_tiles_of, is_packed
 
 
@@ -87,6 +91,7 @@ def fill_from_model(
         "max_new_tokens": prompts.max_new_tokens,
         **{key: getattr(decoding, key) for key in ("truncate", "agreement_draws", "seed")},
         "sampling_steps": own.sampling_steps,
+        **_once_misread(model, loaded.tokenizer, decoding.chat),
         **settings,
     }
 
@@ -142,6 +147,21 @@ def _sampler_settings(sampler: Sampler, model: Any) -> dict[str, Any]:
         del settings[key]
     if sampler.counts_blocks(model) and not sampler.plain_fallback:
         settings["fallback"] = "by token"
+    return settings
+
+
+def _once_misread(model: Any, tokenizer: Tokenizer, chat: Chat | None) -> dict[str, Any]:
+    """What the first two releases read otherwise, so that their banks take no other rows."""
+    settings: dict[str, Any] = {}
+    yarn = model.config.backbone.yarn
+    if yarn and yarn.attention_factor:
+        settings["attention_factor"] = yarn.attention_factor
+    if chat:
+        undefined = dict.fromkeys(("tools", "documents"), jinja2.Undefined())
+        before = dataclasses.replace(chat, arguments={**undefined, **chat.arguments})
+        with contextlib.suppress(InputError):  # the template then failed, and no bank was begun
+            if tokenizer.encode_chat("?", before) != tokenizer.encode_chat("?", chat):
+                settings["tools"] = "none"
     return settings
 
 

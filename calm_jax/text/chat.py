@@ -39,6 +39,8 @@ def render(
     now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
     usual = {
         "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
         "raise_exception": _refuse,
         "strftime_now": now.strftime,
     }

@@ -22,6 +22,7 @@ _TEMPLATE_NAME, _GENERATION_NAME = "chat_template.jinja", "generation_config.jso
 _SETTINGS = "config.json", "special_tokens_map.json", CONFIG_NAME  # the last has the last word
 FILES = FILE_NAME, _TEMPLATE_NAME, _GENERATION_NAME, *_SETTINGS
 
+_LONGEST_WORD = 1024  # bytes, in training
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 # Looked for when no config names the token. The first is added if the vocabulary has none.
@@ -59,6 +60,11 @@ class Tokenizer:
         inner.no_truncation()
         probe = inner.encode("a")
         self.prefix: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+        if self.prefix and inner.id_to_token(self.prefix[0]) is None:
+            raise InputError(
+                f"The tokenizer starts each text with the BOS id {self.prefix[0]}, which is not "
+                "in its vocabulary. Mend the post_processor in tokenizer.json."
+            )
         self.eos = self._special("eos", eos, taken=[])
         self.stops = tuple(dict.fromkeys([self.eos, *stops]))
         # No text may produce the pad token, which divides a pair and is never scored.
@@ -105,7 +111,10 @@ class Tokenizer:
                 f"and the special tokens, not {vocab_size}."
             )
         inner = tokenizers.Tokenizer(models.BPE())
-        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        # The trainer's time grows with the square of a word's length.
+        cut = pre_tokenizers.FixedLength(_LONGEST_WORD)
+        inner.pre_tokenizer = pre_tokenizers.Sequence([words, cut])
         inner.decoder = decoders.ByteLevel()
         inner.post_processor = processors.TemplateProcessing(
             single="<bos> $A", special_tokens=[("<bos>", 1)]
@@ -117,6 +126,7 @@ class Tokenizer:
             show_progress=False,
         )
         inner.train_from_iterator(texts, trainer)
+        inner.pre_tokenizer = words
         return cls(inner)
 
     def save(self, folder: PathLike, *, with_pad: bool = True) -> None:
