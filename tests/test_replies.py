@@ -11,7 +11,11 @@ from calm_jax.answers import grade
 from calm_jax.answers.tasks import equivalence, extraction
 from calm_jax.answers.tasks.votes import Ballots
 
-ANSWERS = [json.loads(line) for line in (CASES / "answers.jsonl").read_text().splitlines()]
+ANSWERS = [
+    json.loads(line)
+    for name in ("answers.jsonl", "answers-2.jsonl")
+    for line in (CASES / name).read_text().splitlines()
+]
 
 
 @pytest.mark.parametrize("case", ANSWERS, ids=[case["question_id"] for case in ANSWERS])
@@ -131,7 +135,7 @@ def test_math_500_as_published(calm, tmp_path):
     [published] = calm("score", details)["systems"].values()
     assert (published["correct"], published["questions"]) == (466, 500)
     [again] = calm("score", details, "--grader", "auto")["systems"].values()
-    assert again["regraded"]["compared"] == 500 and again["regraded"]["differ"] <= 5
+    assert again["regraded"]["compared"] == 500 and again["regraded"]["differ"] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Finds a record's columns, however they are spelt, or where the user says that they are."""
 
-import ast
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,6 @@ from calm_jax.text.cells import listed
 Row = dict[str, Any]
 Spellings = Mapping[str, Sequence[str]]  # each column, and its other names, best first
 
-_LONGEST_LITERAL = 2**22  # characters
-
 
 class Columns:
     """`mapping` gives the field that holds a column, as in {"text": "choices.0.text"}.
@@ -23,8 +20,11 @@ class Columns:
 
     def __init__(self, spellings: Spellings, mapping: Mapping[str, str] | None = None) -> None:
         self.spellings, self._mapping = spellings, dict(mapping or {})
-        for column in self._mapping.keys() - spellings.keys():
-            raise InputError(f"`columns` maps {listed(spellings, 50)}, and not {column[:40]!r}.")
+        unknown = sorted(self._mapping.keys() - spellings.keys())
+        if unknown:
+            raise InputError(
+                f"`columns` maps {listed(spellings, 50)}, and not {unknown[0][:40]!r}."
+            )
         self._sources = {_plain(field) for field in self._mapping.values() if field}
         self._roles = {
             _plain(name): column for column in spellings for name in (column, *spellings[column])
@@ -46,6 +46,23 @@ class Columns:
             record = dict(zip(renamed, record.values(), strict=True))
         return record | mapped if mapped else record
 
+    def role(self, name: str) -> str | None:
+        """The column that the field `name` could be."""
+        for column, field in self._mapping.items():
+            if _plain(field) == _plain(name):
+                return column
+        known = self._roles.get(_plain(name))
+        return None if known in self._mapping else known
+
+    def held_by(self, record: Row, within: str = "") -> set[str]:
+        """The columns that `record` has. `within` is its place in the file, with a last dot."""
+        held = {self.role(prefix + name) for name in record for prefix in ("", within)}
+        keys = set(map(_plain, record))
+        for column, field in self._mapping.items():
+            if field and _plain(field.removeprefix(within).partition(".")[0]) in keys:
+                held.add(column)
+        return {column for column in held if column}
+
     def rivals(self, row: Row) -> dict[str, str]:
         """Each name that another one has beaten to a column, with that column."""
         others = (name for name in row if name not in self.spellings)
@@ -63,16 +80,6 @@ class Columns:
             elif found := next(spellings, None):
                 renamed[place := plain.index(found)], plain[place] = column, ""
         return names if tuple(renamed) == names else tuple(renamed)
-
-
-def as_list(cell: Any) -> Any:
-    """A list that was saved as its text is that list again. Any other cell stays as it is."""
-    if isinstance(cell, str) and cell[:1] + cell[-1:] == "[]" and len(cell) < _LONGEST_LITERAL:
-        try:
-            return ast.literal_eval(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            pass
-    return cell
 
 
 @functools.lru_cache(1024)

@@ -12,9 +12,10 @@ from calm_jax.answers.banks.columns import COLUMNS, NUMBERS, check_version
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
 from calm_jax.text.cells import identifier, label, listed
-from calm_jax.text.columns import Columns, Row, as_list
+from calm_jax.text.columns import Columns, Row
 from calm_jax.text.files import format_suffix
 from calm_jax.text.json_records import Broken
+from calm_jax.text.lists import as_list
 from calm_jax.text.records import read_records
 
 _OF_ATTEMPTS = "text", "correct", "answer", "stop_reason", "finish_reason", "benign", *NUMBERS

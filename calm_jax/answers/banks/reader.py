@@ -15,7 +15,7 @@ from calm_jax.answers.banks.layouts import attempt_rows
 from calm_jax.answers.banks.source import BankFile, Notes, ReadOptions
 from calm_jax.answers.banks.verdicts import RowGrader
 from calm_jax.answers.banks.writer import is_unfinished, require_sound
-from calm_jax.answers.tasks.grading import GRADERS, Gold, as_gold, golds, read_gold
+from calm_jax.answers.tasks.golds import GRADERS, Gold, as_gold, golds, read_gold
 from calm_jax.answers.tasks.numbers import as_number
 from calm_jax.errors import InputError
 from calm_jax.text.cells import identifier, label

@@ -15,7 +15,7 @@ from calm_jax._util.manifests import Manifest
 from calm_jax._util.paths import Path, PathLike, as_path, is_file, is_folder, is_remote, stamp
 from calm_jax._util.storage import make_folder, naming, require_ours
 from calm_jax.answers.banks.columns import FORMAT_VERSION, SIGNALS, STOP_REASONS, check_version
-from calm_jax.answers.tasks.grading import as_gold
+from calm_jax.answers.tasks.golds import as_gold
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.answers.tasks.task import Task
 from calm_jax.errors import InputError
@@ -183,6 +183,13 @@ def is_unfinished(path: Path) -> bool:
     """The first release recorded neither a `date` nor the finished `bank`."""
     content = record.read(path.parent) if (record := _record(path)).is_in(path.parent) else {}
     return "date" in content and "bank" not in content
+
+
+def questions_of(path: Path) -> tuple[list[str], list[str]]:
+    """The ids that a bank was meant to hold, and those that were left out for their golds."""
+    record = _record(path)
+    content = record.read(path.parent) if record.is_in(path.parent) else {}
+    return content.get("asked", []), content.get("left_out", [])
 
 
 def _size_and_sum(path: Path) -> list[int]:

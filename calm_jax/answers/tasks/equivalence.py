@@ -7,28 +7,128 @@ a comparison takes too much time or memory. It can therefore be called from any 
 import atexit
 import functools
 import json
+import math
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import threading
+from fractions import Fraction
 from typing import Any
+
+from calm_jax.answers.tasks.formulas import for_parser, look_alike
+from calm_jax.answers.tasks.numbers import as_number, undressed
+from calm_jax.answers.tasks.units import Quantity, split_unit
 
 MAX_LENGTH = 1000  # characters of an expression
 
 _SEARCHED = 2000  # characters at a text's end
 _SCRIPT = pathlib.Path(__file__).with_name("equivalence_worker.py")
+_DECIMAL = re.compile(r"\.\d")
+_DECIMAL_COMMA = re.compile(r"-?\d++,\d++")  # or a list of two numbers
+_IN_BASE = re.compile(r"(\d\w*?)_\{?(\d+)\}?")
+_TIME = re.compile(r"0?(\d\d?)(?::00|(:\d\d))?")
 
 
 @functools.lru_cache(2**16)
-def equivalent(answer: str, gold: str) -> bool | None:
-    """None if the answer is too costly to evaluate."""
-    return answer == gold or _WORKER.ask("equivalent", answer, gold)
+def equivalent(answer: str, gold: str, tolerance: float = 0) -> bool | None:
+    """None if the answer is too costly to evaluate. `tolerance` is a share of the gold.
+
+    A unit may be left out on either side. Where both have one, the quantities must be equal.
+    """
+    if as_number(answer) == answer and as_number(gold) == gold:
+        return _are_near(answer, gold, tolerance)
+    if look_alike(answer, gold):
+        return True
+    ours, theirs = split_unit(answer), split_unit(gold)
+    if ours.unit and theirs.unit:
+        return _same_quantity(ours, theirs, tolerance)
+    verdict = _same_value(ours.value, theirs.value, tolerance)
+    unit = ours.unit or theirs.unit
+    if verdict is False and unit == "%":
+        return _same_value(_as_share(ours), _as_share(theirs), tolerance)
+    if verdict is False and len(unit) <= 2 and unit.isalpha():  # it may be a variable
+        return _same_value(undressed(answer), undressed(gold), tolerance)
+    return verdict
+
+
+@functools.lru_cache(2**16)
+def rough_value(answer: str) -> str | None:
+    """What equivalent answers share, or None for one that may equal answers of other values."""
+    if as_number(answer) == answer:
+        above, _, below = answer.partition("/")
+        value = float(above) / float(below or 1)
+    elif split_unit(answer).unit or _DECIMAL_COMMA.fullmatch(answer):
+        return None
+    else:
+        value = _WORKER.ask("rough_value", for_parser(answer))
+    # The factor keeps round numbers away from the places where the rounding turns.
+    return None if value is None else f"{value * math.e:.3e}"
+
+
+@functools.lru_cache(2**10)
+def unit_name(unit: str) -> str | None:
+    """One name for all spellings of a unit, or None if it is no physical one."""
+    return _WORKER.ask("unit_name", unit)
 
 
 def extract(text: str) -> str | None:
     """The expression that a text most likely gives as its answer."""
     return _WORKER.ask("extract", text[-_SEARCHED:])
+
+
+def _are_near(answer: str, gold: str, tolerance: float) -> bool:
+    if answer == gold or not tolerance:
+        return answer == gold
+    return abs(Fraction(answer) - Fraction(gold)) <= Fraction(str(tolerance)) * abs(Fraction(gold))
+
+
+def _as_share(quantity: Quantity) -> str:
+    return rf"\frac{{{quantity.value}}}{{100}}" if quantity.unit else quantity.value
+
+
+def _same_quantity(answer: Quantity, gold: Quantity, tolerance: float) -> bool | None:
+    if gold.unit in ("am", "pm"):
+        times = [_TIME.fullmatch(one.value) for one in (answer, gold)]
+        if times[0] and times[1]:
+            return answer.unit == gold.unit and times[0].groups() == times[1].groups()
+    if answer.unit != gold.unit:
+        names = unit_name(answer.unit), unit_name(gold.unit)
+        if None in names:
+            if _stem(answer.unit) != _stem(gold.unit):
+                return False
+        elif names[0] != names[1]:
+            ours, theirs = (for_parser(as_number(x.value) or x.value) for x in (answer, gold))
+            return _WORKER.ask("same_quantity", ours, answer.unit, theirs, gold.unit, tolerance)
+    return _same_value(answer.value, gold.value, tolerance)
+
+
+def _stem(unit: str) -> str:
+    return re.sub(r"(?<=\w\w)e?s?\b| ", "", unit.casefold())
+
+
+def _same_value(answer: str, gold: str, tolerance: float) -> bool | None:
+    numbers = as_number(answer), as_number(gold)
+    if any(numbers):
+        numbers = _with_point(answer), _with_point(gold)
+    if numbers[0] and numbers[1]:
+        return _are_near(numbers[0], numbers[1], tolerance)
+    if look_alike(answer, gold):
+        return True
+    in_bases = _IN_BASE.fullmatch(answer), _IN_BASE.fullmatch(gold)
+    if in_bases[0] and in_bases[1]:  # Math-Verify ignores the bases
+        return in_bases[0].groups() == in_bases[1].groups()
+    has_decimals = bool(_DECIMAL.search(answer) or _DECIMAL.search(gold))
+    formulas = for_parser(numbers[0] or answer), for_parser(numbers[1] or gold)
+    return _WORKER.ask("equivalent", *formulas, tolerance, has_decimals)
+
+
+def _with_point(text: str) -> str | None:
+    """Beside one number, 0,6 is a number too."""
+    text = text.replace("{,}", ",")
+    is_decimal = _DECIMAL_COMMA.fullmatch(text)
+    return as_number(text) or (as_number(text.replace(",", ".")) if is_decimal else None)
 
 
 class _Worker:
@@ -39,7 +139,7 @@ class _Worker:
         os.register_at_fork(after_in_child=self._forget)
         atexit.register(self._stop)
 
-    def ask(self, *request: str) -> Any:
+    def ask(self, *request: str | float) -> Any:
         with self._lock:
             try:
                 process = self._process or self._start()

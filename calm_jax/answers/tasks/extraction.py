@@ -12,9 +12,14 @@ from calm_jax.answers.tasks.numbers import (
     as_quantity,
     first_number,
     last_number,
+    offers_several,
     undressed,
+    with_plain_thousands,
 )
 from calm_jax.answers.tasks.replies import Declared, read_reply
+from calm_jax.answers.tasks.units import split_unit
+
+YES_OR_NO = ("yes", "no", "true", "false")
 
 _OPENS_WITH_NUMBER = re.compile(r"[^a-z\d]{0,8}(?:\d|\\[dt]?frac)|[a-z] ?= ?-?\d")
 _MAY_CHANGE_THE_READING = re.compile(r"[:：?#<\[◁]")
@@ -22,6 +27,13 @@ _CONDITION = re.compile(
     r"\b(?:when|if|where|because|since|given)\b|(?:\b(?:for|at|with) |[,(] ?)[a-z]++ ?="
 )
 _BOLD_NUMBER = re.compile(r"\*\*([\\$€£-]{0,3}\d[\d.,]*+(?<!\.)[^*\d=]{0,40}+)\*\*(?![^=]{0,80}=)")
+_EQUATION = re.compile(r"\b\d*+[a-z](?:\^\S++)? ?[-+][^=]*+=|[-+] ?\d*+[a-z] ?=|\b\d++[xyz] ?=")
+_REASON = re.compile(r",? (?:because|since) .*", re.DOTALL)
+_OPENS_WITH_YES_OR_NO = re.compile(
+    r"\W*+(?:(?:so|thus|therefore|hence),? \W*+)?(yes|no|true|false)[*\"']*+"
+    r"(?![,/ ]++(?:(?:or|and) )?(?:yes|no|true|false)\W*+(?:\n|$|it depends))"
+    r"(?:[,.!;:\n]| ?[-–—(]|\s*+$| (?:because|since|as|it|the|this|that|they|he|she)\b)"
+)
 _ROUNDING = re.compile(r"\bto \d decimal places?")
 _ROOT = re.compile(r"√(\d++|\w|\([^()]*+\))")
 _NOT_PROSE = re.compile(
@@ -43,16 +55,22 @@ def find_number(text: str, or_expression: bool = False) -> str | None:
     steps, _, last = text.rpartition("#### ")
     if WHOLE.fullmatch(last := last.strip()) and not _MAY_CHANGE_THE_READING.search(steps):
         return last  # the usual case, for which the rest would take twice as long
-    text, declared = read_reply(text)
-    for said, boxed, _ in _trusting_boxes(declared):
+    text, declared = read_reply(with_plain_thousands(text))
+    for said, boxed, *_ in _trusting_boxes(declared):
         if WHOLE.fullmatch(said):
             return said
+        if boxed and offers_several(said):
+            return None
         if boxed and (is_expression(said) or as_quantity(said)):
             plain = None if or_expression and "%" in said else as_quantity(said)
             return plain or (_spelling(said) if or_expression else None)
-        if _OPENS_WITH_NUMBER.match(said := undressed(said.lower())):
-            sentence = _CONDITION.split(said.partition(". ")[0], maxsplit=1)[0]
-            return first_number(sentence.rpartition("=")[2])
+        said = undressed(said.lower())
+        sentence = _CONDITION.split(said.partition(". ")[0], maxsplit=1)[0]
+        if "=" in sentence and _EQUATION.search(sentence) and is_expression(sentence.strip("$.")):
+            return None
+        if _OPENS_WITH_NUMBER.match(said):
+            is_list = " or " in sentence and sentence.count("=") > 1  # as in x = 2 or x = 3
+            return None if is_list else first_number(sentence.rpartition("=")[2])
     text = _ROUNDING.sub("", text.lower()) if "decimal" in text else text.lower()
     if "**" in text and len(bold := _BOLD_NUMBER.findall(text.rstrip().rpartition("\n")[2])) == 1:
         return last_number(bold[0])
@@ -61,14 +79,17 @@ def find_number(text: str, or_expression: bool = False) -> str | None:
 
 def find_expression(text: str) -> str | None:
     """The mathematics that `text` declares, or else what Math-Verify finds in it."""
-    text, declared = read_reply(text)
-    for said, boxed, _ in _trusting_boxes(declared):
-        if (boxed and said) or is_expression(said := _outside_marks(said)):
+    text, declared = read_reply(with_plain_thousands(text))
+    for said, boxed, *_ in _trusting_boxes(declared):
+        if boxed and said:
             return _spelling(said)
-    if is_expression(whole := _outside_marks(text)):
+        if _is_quantity(outside_marks(said)):
+            return _spelling(outside_marks(said))
+    whole = outside_marks(text)
+    if _is_quantity(whole):
         return _spelling(whole)
     found = equivalence.extract(text) if whole else None
-    return _spelling(found) if found else None
+    return _spelling(_with_its_unit(found, text)) if found else None
 
 
 def find_text(text: str) -> str | None:
@@ -76,13 +97,28 @@ def find_text(text: str) -> str | None:
     return bare(LATEX_TEXT.sub(r"\1", final_answer(text))) or None
 
 
+def find_yes_or_no(text: str) -> str | None:
+    """The word with which the answer or its last sentence opens, whatever reasons follow."""
+    answer = LATEX_TEXT.sub(r"\1", final_answer(text)).lower()
+    for part in answer, re.split(r"\n|\. ", answer.rstrip(". "))[-1]:
+        found = _OPENS_WITH_YES_OR_NO.match(part)
+        if found:
+            return found[1]
+    return find_text(text)
+
+
 def final_answer(text: str) -> str:
-    """The last answer that `text` declares, or else all of it. Prose does not undo a box."""
+    """The last answer that `text` declares, or else all of it."""
     text, declared = read_reply(text)
+    if not declared:
+        return text.strip()
     if not any(one.boxed for one in declared):
-        return (declared[0].text if declared else text).strip()
-    firm = _trusting_boxes(declared)
-    return next(said for said, boxed, _ in firm if boxed or is_expression(_outside_marks(said)))
+        return _REASON.sub("", declared[0].text).strip()
+    return next(
+        one.text
+        for one in _trusting_boxes(declared)
+        if one.boxed or one.retracts or is_expression(outside_marks(one.text))
+    )
 
 
 @functools.lru_cache(2**16)
@@ -105,6 +141,18 @@ def bare(text: str) -> str:
     return " ".join(words).strip(" *`\"'“”$").removesuffix(".").strip(" *`\"'“”$")
 
 
+def _is_quantity(text: str) -> bool:
+    return len(text) <= equivalence.MAX_LENGTH and is_expression(split_unit(text).value)
+
+
+def _with_its_unit(found: str, text: str) -> str:
+    """Math-Verify takes a number out of prose without the unit that ends its sentence."""
+    _, number, after = text.rpartition(found)
+    words = re.split(r"[,;\n]|\.(?: |$)", after[:60].lstrip("$*"), maxsplit=1)[0].rstrip("* ")
+    unit = split_unit(number + words).unit if words else ""
+    return number + words if unit and equivalence.unit_name(unit) else found
+
+
 def _trusting_boxes(declared: list[Declared]) -> list[Declared]:
     if len(declared) > 1 and any(one.boxed for one in declared):
         return [one for one in declared if not one.in_passing]
@@ -119,7 +167,7 @@ def _spelling(expression: str) -> str | None:
     return ("%" not in expression and as_number(expression)) or " ".join(expression.split())
 
 
-def _outside_marks(text: str) -> str:
+def outside_marks(text: str) -> str:
     text = text.strip(" \n*`").removesuffix(".").strip(" *`")
     whole = len(text) <= equivalence.MAX_LENGTH and _FORMULA.fullmatch(text)
     return whole[whole.lastindex or 0].strip() if whole else text

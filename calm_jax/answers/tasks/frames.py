@@ -15,11 +15,14 @@ _REQUESTS = {
     "choice": "end your reply with a line 'Answer: X', where X is the letter of your choice.",
     "exact": "end your reply with a line 'Answer: X', where X is your answer alone.",
 }
+_ALL_THAT_APPLY = "end your reply with a line 'Answer: X', where X is every letter that applies."
 
 
 def request(question: Question, steps: bool) -> str:
     """Asks for the form of answer that the question's grader reads."""
     form = _REQUESTS.get(question.grader, _BOXED)
+    if question.grader == "choice" and "," in question.gold:
+        form = _ALL_THAT_APPLY
     return f"Think step by step, and {form}" if steps else form[0].upper() + form[1:]
 
 

@@ -5,33 +5,40 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
+from calm_jax.answers.tasks.units import split_unit
+
 MAX_DIGITS = 100
 
 WHOLE = re.compile(r"[1-9][0-9]{0,17}")  # the usual answer, and in lowest terms as it stands
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?+|\.\d++"
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"千": 10**3, "万": 10**4, "萬": 10**4, "百万": 10**6, "千万": 10**7, "亿": 10**8}
+_DIGITS = r"(?:(?!0,)\d{1,3}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?+|\.\d++"
 _NUMBER = re.compile(
     r"(?:(?<![\w)])(?P<minus>-) ?[$€£]?)?"
     r"(?:(?:(?P<whole>\d{1,9}) ?)?\\[dt]?frac\{(?P<above>-?\d++)\}\{(?P<below>\d++)\}"
     r"|\\[dt]?frac ?(?P<short>\d\d)"
     r"|(?P<units>\d{1,9}) (?P<parts>\d{1,9})/(?P<of>\d{1,9})(?!\d)"
-    rf"|(?P<plain>{_DIGITS})(?P<exponent>e[-+]?\d++)?(?: ?/ ?(?P<divisor>\d++(?:\.\d++)?+))?)"
-    r"(?: (?P<scale>thousand|million|billion)\b)?"
+    rf"|(?P<plain>{_DIGITS})(?:e(?P<exponent>[-+]?\d++)"
+    r"| ?(?:\\times|\\cdot|[×x*·]) ?10\^(?P<power>\{[-+]?\d++\}|\([-+]?\d++\)|[-+]?\d++))?"
+    r"(?:\.?+ ?/ ?(?P<divisor>\d++(?:\.\d++)?+))?)"
+    r"(?: ?(?P<scale>(?:thousand|million|billion|trillion)\b|[百千]万|[千万萬亿](?![克米瓦卡])))?"
 )
-_SCALES = {None: 1, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SUPERSCRIPT = re.compile("(?<=10)[⁻⁰¹²³⁴-⁹]++")
+_RAISED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 # A number that is an operand is not the value of its expression.
-_OPERATOR_BEFORE = re.compile(r"(?:\^[{(]?|[\d)] ?(?:\*\*?|[-+×/]|\\times|\\cdot)|sqrt[{(]|√) ?$")
+_OPERATOR_BEFORE = re.compile(
+    r"(?:\^[{(]?|[\d)] ?(?:\*\*?|[-+×/]|\\times|\\cdot)|sqrt[{(]|√|\d[千万亿]) ?$"
+)
 _OPERATOR_AFTER = re.compile(
     r" ?(?:\^(?!\{?\\circ)|(?:\*\*?|[-+×/]|\\times|\\cdot) ?[\d(]|\\sqrt|\\pi|π)"
-    r"|[½¼¾⅓⅔千万亿]|k\b|:\d\d"
+    r"|[½¼¾⅓⅔万亿]|(?<=[千万亿])\d|k\b|:\d\d"
 )
 LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf|mathbf|mbox) ?\{([^{}]*+)\}")
 _DRESSING = re.compile(r"(?<=,)\\! |\\[,!()\[\]]|\\(?=[$% ])")
 _WRAPPING = " \t\n*_`\"'“”$€£%{}()[]."
-_WORDS_AFTER = re.compile(
-    r"(?: ++(?!thousand|million|billion)[a-z]{3,}+)++$|\^\{?\\circ\}?$|°$|\^?\{?(?:st|nd|rd|th)\}?$"
-)
-_TEXT_AFTER = re.compile(r" ?\\(?:text|mathrm|mbox) ?\{(?! ?(?:thousand|[mb]illion))[a-z .]*+\}$")
+_ORDINAL = re.compile(r"\^?\{?(?:st|nd|rd|th)\}?$")
+_WORDS_AFTER = re.compile(r"(?: ++(?!thousand|million|billion|trillion)[a-z]{3,}+)++$")
 _VARIABLE = re.compile(r"^[a-z] ?= ?")
 # 3 400, 3'400, 1.200.000, 1.200,5 and 1,00,000; then 7,5 and 0,125.
 _GROUPED = re.compile(
@@ -41,23 +48,88 @@ _GROUPED = re.compile(
 _DECIMAL_COMMA = re.compile(r"(?<![\d.,])(0(?=,\d)|\d++(?=,(?!\d{3}(?!\d))\d)),(\d++)(?![.,]\d)")
 _BRACKETED_LIST = re.compile(r"(?<!\\)[(\[]-?\d++,")  # as in (1,200)
 _SEPARATED = re.compile(r"\d[ \xa0\u2009\u202f'’.,]\d")
+_THREE_PLACES = re.compile(r"\.\d\d\d(?!\d)")
+_POINT_IN_THOUSANDS = re.compile(r"(?<![\d.,])([1-9]\d{0,2})\.(\d{3})(?![.,]?\d)")
+_DECIMAL_POINT = re.compile(r"\d\.(?:\d\d?|\d{4,}+)(?!\d)|(?<![\d.])0\.\d")
+# Common words of the languages whose decimal mark is a comma, and of English.
+_COMMA_WORDS = re.compile(
+    r"(?i)\b(?:antwort|ergebnis|ist|sind|der|das|und|er|sie|beträgt|insgesamt|réponse|est|sont|les?"
+    r"|respuesta|es|el|los|resposta|é|são|risposta|è|sono|il|antwoord|het|[а-яё]++)\b"
+)
+_POINT_WORDS = re.compile(r"(?i)\b(?:answer|the|is|are|of|and|it|to|we)\b")
+
+_WORD = r"(?: ?(?!or\b)(?:[^\W\d_]++|%))?"
+_OR = r"(?:or|oder|ou|o|или|或者?|还是)(?: (?:maybe|perhaps|possibly))?"
+_ALTERNATIVE = re.compile(
+    rf"\$?(?P<word>{_WORD})(?:(?P<either>,? ?\(?{_OR} ?)|[,;] ?|,? and )[$€£]?(?=[-\d\\])"
+)
+_WORD_AFTER = re.compile(_WORD)
+_SENTENCE_ENDS = re.compile(r"[$*)}\]]*+(?:[.,;。]|\s*+$| and \d)")
 
 
 def undressed(text: str) -> str:
     """Without the LaTeX that only spaces or styles."""
     text = text.replace("−", "-").replace("–", "-").replace("{,}", ",")
+    if not text.isascii():
+        text = _SUPERSCRIPT.sub(lambda power: f"^{{{power[0].translate(_RAISED)}}}", text)
     return _DRESSING.sub("", LATEX_TEXT.sub(r"\1", text)) if "\\" in text else text
 
 
+def with_plain_thousands(reply: str) -> str:
+    """In German and its like, 70.000 is 70000. If the reply has 2.5 too, it is left unread."""
+    if not _THREE_PLACES.search(reply):
+        return reply
+    if len(_COMMA_WORDS.findall(reply)) <= len(_POINT_WORDS.findall(reply)):
+        return reply
+    return _POINT_IN_THOUSANDS.sub(r"\1/0" if _DECIMAL_POINT.search(reply) else r"\1\2", reply)
+
+
 def first_number(text: str) -> str | None:
-    return _value(_NUMBER.search(_regrouped(text)))
+    """None if another is offered beside it."""
+    found = _NUMBER.search(_regrouped(text))
+    return None if found and _has_a_rival(found) else _value(found)
 
 
 def last_number(text: str) -> str | None:
+    """None if it is offered beside another."""
     for line in reversed(text.splitlines()):
-        if found := list(_NUMBER.finditer(_regrouped(undressed(line)))):
-            return _value(found[-1])
+        found = list(_NUMBER.finditer(_regrouped(undressed(line))))
+        if found:
+            is_rival = len(found) > 1 and _has_a_rival(found[-2], in_prose=True)
+            return None if is_rival else _value(found[-1])
     return None
+
+
+def offers_several(text: str) -> bool:
+    """Whether `text` opens with a list of numbers, or with a choice among them."""
+    found = _NUMBER.match(_regrouped(undressed(text)).lstrip("$ "))
+    return bool(found and _has_a_rival(found))
+
+
+def _has_a_rival(number: re.Match[str], in_prose: bool = False) -> bool:
+    """As in "18 or 20" and "1, 2". To say it again, as in "3 hours or 180 minutes", is no hedge."""
+    text = number.string
+    link = _ALTERNATIVE.match(text, number.end())
+    other = link and _NUMBER.match(text, link.end())
+    if not link or not other:
+        return False
+    if link["either"]:
+        words = {link["word"].strip(), _WORD_AFTER.match(text, other.end())[0].strip()}  # type: ignore[index]
+        if "%" in words and len(words) > 1:
+            return False
+        if len(words - {""}) > 1:
+            return False
+    elif (
+        link["word"]
+        or not _SENTENCE_ENDS.match(text, other.end())
+        or (in_prose and link[0] != ", ")
+    ):
+        return False
+    first, second = _value(number), _value(other)
+    if not first or not second or first == second:
+        return False
+    is_rounding = abs(Fraction(first) - Fraction(second)) < abs(Fraction(first)) / 50
+    return not (is_rounding and "/" in first + second)
 
 
 @functools.lru_cache(2**16)
@@ -76,8 +148,8 @@ def as_quantity(text: str) -> str | None:
     """Like `as_number`, but the number may have a variable before it and a unit after it."""
     if len(text) > 2 * MAX_DIGITS:
         return None
-    text = undressed(_TEXT_AFTER.sub("", text.lower())).strip()
-    return as_number(_regrouped(_WORDS_AFTER.sub("", _VARIABLE.sub("", text))))
+    text = _VARIABLE.sub("", undressed(split_unit(text).value.lower()).strip())
+    return as_number(_regrouped(_ORDINAL.sub("", _WORDS_AFTER.sub("", text))))
 
 
 def _regrouped(text: str) -> str:
@@ -93,7 +165,7 @@ def _regrouped(text: str) -> str:
 
 
 def _value(found: re.Match[str] | None) -> str | None:
-    if not found or len(found[0]) > MAX_DIGITS or len(found["exponent"] or "") > 4:
+    if not found or len(found[0]) > MAX_DIGITS:
         return None
     text, (start, end) = found.string, found.span()
     if _OPERATOR_BEFORE.search(text, max(start - 10, 0), start) or _OPERATOR_AFTER.match(text, end):
@@ -108,10 +180,13 @@ def _lowest_terms(*groups: str | None) -> str | None:
     if short := part["short"]:
         above, below = short[0], short[1]
     if part["plain"]:
-        above, below = part["plain"].replace(",", "") + (part["exponent"] or ""), part["divisor"]
+        exponent = int((part["exponent"] or part["power"] or "0").strip("{}()"))
+        if abs(exponent) >= 1000:
+            return None
+        above, below = f"{part['plain'].replace(',', '')}e{exponent}", part["divisor"]
     if not (divisor := Fraction(Decimal(below or 1))):
         return None
     value = int(part["whole"] or part["units"] or 0) + Fraction(Decimal(above or 0)) / divisor
-    value *= _SCALES[part["scale"]] * (-1 if part["minus"] else 1)
+    value *= _SCALES.get(part["scale"] or "", 1) * (-1 if part["minus"] else 1)
     decimal = format(Decimal(value.numerator) / value.denominator, "f")
     return decimal if Fraction(decimal) == value else str(value)

@@ -1,27 +1,35 @@
 """A question, and a user's file of them."""
 
-import itertools
+import contextlib
 import re
-import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from calm_jax._util.paths import Path
-from calm_jax.answers.tasks.grading import Gold, as_gold, golds, read_gold
+from calm_jax.answers.tasks.golds import (
+    Gold,
+    UnreadableGold,
+    as_gold,
+    readable,
+    require_mostly_readable,
+)
+from calm_jax.answers.tasks.options import LETTERS, Readings, chosen_letter, read_choices, readings
 from calm_jax.errors import InputError
 from calm_jax.text.cells import label, listed
-from calm_jax.text.columns import Columns, Row, as_list
+from calm_jax.text.columns import Columns, Row
 from calm_jax.text.json_records import Broken
+from calm_jax.text.nested import unnested
 from calm_jax.text.records import read_records
 
-_LETTERS = string.ascii_uppercase
 _COLUMNS = {
     "question_id": ("id", "task_id"),
     "question": ("problem", "prompt", "input", "text"),
+    "instruction": ("instructions",),
+    "context": ("passage", "paragraph", "article", "story"),
     "gold": ("answer", "target", "ground_truth", "reference"),
     "choices": ("options",),
     "domain": ("subject",),
-    **dict.fromkeys(("solution", "grader", "category", "pair_id", *_LETTERS), ()),
+    **dict.fromkeys(("solution", "grader", "category", "pair_id", *LETTERS), ()),
 }
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # GSM8K's solutions have them
 
@@ -39,80 +47,123 @@ class Question(NamedTuple):
     pair_id: str = ""
 
 
+class Questions(NamedTuple):
+    readable: list[Question]
+    left_out: tuple[str, ...]  # the ids of those whose gold no reply could match
+
+
 def read_questions(
     paths: Sequence[Path],
     name: str,
     grader: str | None,
     encoding: str,
     mapping: Mapping[str, str] | None = None,
-) -> list[Question]:
+) -> Questions:
     """A question without an id is `name` and its place. `grader` overrides the file's."""
-    questions: dict[str, Question] = {}
     columns = Columns(_COLUMNS, mapping)
-    rows = ((path, *row) for path in paths for row in read_records(path, columns, encoding))
-    for path, line, row in rows:
-        try:
-            if isinstance(row, Broken):
-                raise InputError(f"{row.reason}. Mend the file.")
-            question = _question(columns.row(row), f"{name}-{len(questions)}", grader)
-            if question.id in questions:
-                raise InputError(f"The id {question.id!r} is taken. Give each question its own.")
-        except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
-        questions[question.id] = question
-    if not questions:
+    rows = list(_rows(paths, columns, encoding))
+    if not rows:
         raise InputError(f"{paths[0]} holds no questions.")
-    return list(questions.values())
+    usual = _usual_readings(rows)
+    questions: dict[str, Question] = {}
+    faults: dict[str, str] = {}
+    for number, (place, row) in enumerate(rows):
+        question_id = label(row.get("question_id")) or f"{name}-{number}"
+        with _naming(place):
+            if question_id in questions or question_id in faults:
+                raise InputError(f"The id {question_id!r} is taken. Give each question its own.")
+            try:
+                questions[question_id] = _question(question_id, row, columns, usual, grader)
+            except UnreadableGold as fault:
+                faults[question_id] = f"{place}: {fault}"
+    require_mostly_readable(len(faults), len(rows), next(iter(faults.values()), ""))
+    return Questions(list(questions.values()), tuple(faults))
 
 
-def _question(row: Row, place: str, grader: str | None) -> Question:
-    for column in "question", "gold":
-        cell = as_gold(row.get(column)) if column == "gold" else row.get(column)
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _rows(paths: Sequence[Path], columns: Columns, encoding: str) -> Iterator[tuple[str, Row]]:
+    for path in paths:
+        for line, record in unnested(read_records(path, columns, encoding), columns):
+            place = f"{path}, line {line}"
+            with _naming(place):
+                if isinstance(record, Broken):
+                    raise InputError(f"{record.reason}. Mend the file.")
+                row = columns.row(record)
+                _require_columns(row)
+            yield place, row
+
+
+def _require_columns(row: Row) -> None:
+    asked = row.get("question") if label(row.get("question")) else row.get("instruction")
+    for column, cell in ("question", asked), ("gold", as_gold(row.get("gold"))):
         if isinstance(cell, list | dict) or not label(cell):
             raise InputError(
                 f"A task needs text under {column!r} (or {', '.join(_COLUMNS[column])}); the "
                 f"columns are {listed(row)}. Say which is which with `columns`."
             )
-    text, gold, solution = label(row["question"]), as_gold(row["gold"]), label(row.get("solution"))
-    if choices := _choices(row):
-        text += "".join(f"\n{a}. {label(b)}" for a, b in zip(_LETTERS, choices, strict=False))
-        named = row["gold"] if isinstance(row["gold"], list) else [row["gold"]]
-        gold = as_gold([_letter(one, choices) for one in named])
+
+
+def _named_choices(row: Row) -> list[tuple[Any, Readings]]:
+    choices = read_choices(row)
+    golds = row["gold"] if isinstance(row["gold"], list) else [row["gold"]]
+    return [(gold, readings(gold, choices)) for gold in golds if choices]
+
+
+def _usual_readings(rows: list[tuple[str, Row]]) -> set[str]:
+    """How the file names choices, if most of its golds leave no doubt and none differs."""
+    found: list[Readings] = []
+    for place, row in rows:
+        with _naming(place):
+            found += [ways for _, ways in _named_choices(row)]
+    if 2 * sum(len(ways) == 1 for ways in found) <= len(found):
+        return set()
+    return set.intersection(*map(set, found))
+
+
+def _question(
+    question_id: str, row: Row, columns: Columns, usual: set[str], grader: str | None
+) -> Question:
+    text, gold, solution = _text(row, columns), as_gold(row["gold"]), label(row.get("solution"))
+    choices = read_choices(row).values()
+    if choices:
+        text += "".join(f"\n{a}. {b}" for a, b in zip(LETTERS, choices, strict=False))
+        gold = as_gold([chosen_letter(*named, usual) for named in _named_choices(row)])
     elif isinstance(gold, str) and "####" in gold:
         steps, _, gold = gold.rpartition("####")
         solution, gold = solution or _CALCULATOR_NOTE.sub("", steps).strip(), gold.strip()
     if not (grader and ":" in grader):  # only the command line may name a function
         grader = grader or label(row.get("grader")).lower() or "auto"
-        kinds = {read_gold(one, grader)[0] for one in golds(gold)}
+        kinds = {kind for kind, _ in readable(gold, grader)}
         grader = kinds.pop() if len(kinds) == 1 else "auto"
     tags = (label(row.get(column)) for column in ("category", "domain", "pair_id"))
-    return Question(label(row.get("question_id")) or place, text, gold, grader, solution, *tags)
+    return Question(question_id, text, gold, grader, solution, *tags)
 
 
-def _choices(row: Row) -> list[Any]:
-    choices = as_list(row.get("choices"))
-    if not choices:
-        letters = itertools.takewhile(row.__contains__, _LETTERS)
-        choices = [row[letter] for letter in letters] if "B" in row else []
-        while choices and not label(choices[-1]):
-            choices.pop()
-    if not isinstance(choices, list) or len(choices) > len(_LETTERS):
-        raise InputError(f"Give at most {len(_LETTERS)} choices, as a list or in columns A, B, ….")
-    return choices
+def _text(row: Row, columns: Columns) -> str:
+    """The instruction, the context and the question, from every column that holds one of them."""
+    question = label(row.get("question"))
+    rivals = columns.rivals(row)
+    before = ["instruction", "context"]
+    before += [name for name, role in rivals.items() if role in before]
+    # Another column may be the question again, in a frame or with its answer.
+    others = [name for name, role in rivals.items() if role == "question"]
+    before += [n for n in others if isinstance(row[n], str) and question not in row[n]]
+    parts = [_paragraphs(row.get(name), name) for name in before]
+    return "\n\n".join(filter(None, [*(x for x in parts if x not in question), question]))
 
 
-def _letter(gold: Any, choices: list[Any]) -> str:
-    letters = list(_LETTERS[: len(choices)])
-    if label(gold).upper() in letters:
-        return label(gold).upper()
-    named = [a for a, b in zip(letters, choices, strict=True) if label(b) == label(gold)]
-    if type(gold) is int and 0 <= gold < len(choices):
-        if named and letters[gold] not in named:
-            raise InputError(
-                f"The gold {gold} is the index of choice {letters[gold]} and the text of choice "
-                f"{named[0]}. Give its letter."
-            )
-        return letters[gold]
-    if named:
-        return named[0]
-    raise InputError(f"The gold {label(gold)[:40]!r} is none of the choices. Give its letter.")
+def _paragraphs(cell: Any, column: str) -> str:
+    entries = cell if isinstance(cell, list) else [cell]
+    if any(isinstance(entry, list | dict) for entry in entries):
+        raise InputError(
+            f"{column!r} is no text. With `columns`, say where in it the text is, as in "
+            f"context={column}.text, or leave it out by context=."
+        )
+    return "\n\n".join(map(label, entries))

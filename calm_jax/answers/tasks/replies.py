@@ -3,6 +3,7 @@
 Nothing here sees the gold. Every pattern runs in time linear in the text, and expects lower case.
 """
 
+import json
 import re
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ _BOXED = re.compile(rf"\\(?:boxed|fbox) ?\{{({_BOX_CONTENT})\}}|\\boxed ([^\s${{
 _BETWEEN_BOXES = re.compile(r"(?:[ $,]|\\[() ]|\\quad|(?:\\text\{ ?)?(?:and|or)(?: ?\})?){1,12}+")
 _TAGGED = re.compile(r"<answer>|<\|begin_of_box\|>")
 _TAG_END = re.compile(r"</answer>|<\|end_of_box\|>")
+_END_TOKEN = re.compile(r"<[|｜][\w▁]++[|｜]>|</s>|<(?:eo[aest]|end\w*+|pad)>", re.IGNORECASE)
+_JSON_KEY = re.compile(r'"(?:final[_ ]?)?answer"\s*+:\s*+', re.IGNORECASE)
+_LATEX_IN_JSON = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|["n/])')  # whose backslash may be single
+_LONGEST_JSON_ANSWER = 2000  # characters
 
 # In English, and in the languages of the multilingual benchmarks.
 _ANSWER = (
@@ -29,7 +34,7 @@ _QUESTION = (
 )
 _SAID = re.compile(
     r"(?<!wrong )(?<!incorrect )(?<!checking the )(?<!check the )(?<!check our )"
-    rf"(?:{_ANSWER}){_RIGHT}(?:(?:{_IS})\*{{0,2}} ?[:：]?|[*\"]{{0,2}} ?[:：])\*{{0,2}}"
+    rf"(?:{_ANSWER}){_RIGHT}(?:(?:{_IS})\*{{0,2}} ?[:：]?|[*\"]{{0,2}} ?[:：]|】 ?[:：]?)\*{{0,2}}"
     r"\s{0,4}(?:(?<=\n)[-•] )?"
     r"(?=([^\n]{1,400}))"
 )
@@ -39,6 +44,20 @@ _UNDER_TITLE = re.compile(
 _LETTER_A = re.compile(r"\na:[ \t]*+([^\n]*)")
 _HASHES = re.compile(r"####(?!#)(?! ?(?:step|\d{1,2}[.)] \w))[ \t]*+([^\n]*)")
 _SENTENCE_END = re.compile(r"(?i)(?<!\b\w)(?<!\b(?:st|mt|mr|ms|dr|jr|sr|vs))(?<!\bmrs)\. |。")
+
+# What may stand between a box and a later answer.
+_RETRACTION = re.compile(
+    r"\b(?:wait|actually|oops|sorry|mistake|error|wrong|incorrect|correction|not (?:right|correct)"
+    r"|on (?:second thought|reflection)|instead|re(?:calculat|consider|comput)\w*+)\b"
+    r"|\bno[,.]|不对|更正"
+)
+_LONGEST_RETRACTION = 2000  # characters
+_IN_PASSING = re.compile(r"\b(?:check\w*+|verif\w++|confirm\w*+|if|unless|otherwise|would)\b")
+_JUDGEMENT = re.compile(r"(?:indeed |not |in)?(?:correct|right|wrong|consistent|reasonable|valid)")
+_CORRECTED = re.compile(
+    r"\b(?:it should(?: actually)? be|it(?: is|['’]s) actually|actually,? it(?: is|['’]s)"
+    r"|correct (?:value|result|total|number) is) (?=([^\n]{1,400}))"
+)
 
 _LABELLED_QUESTION = re.compile(
     rf"\n[ \t]{{0,8}}([*# ]{{0,8}})(?:{_QUESTION})( ?\d{{1,3}})?\*{{0,2}} ?[:：]"
@@ -63,6 +82,7 @@ class Declared(NamedTuple):
     text: str
     boxed: bool = False
     in_passing: bool = False  # as in "to check our answer: 2 × 4 = 8", which undoes no box
+    retracts: bool = False  # it follows words that take a box back
 
 
 def read_reply(text: str) -> tuple[str, list[Declared]]:
@@ -73,9 +93,34 @@ def read_reply(text: str) -> tuple[str, list[Declared]]:
     if "<" in text and (tags := list(_TAGGED.finditer(lowered))):
         end = _TAG_END.search(lowered, tags[-1].end())
         content = text[tags[-1].end() : end.start() if end else None]
-        text, declared = _untagged("\n" + content.strip())
-        return text, declared or [Declared(text.strip())]
-    return _untagged(text, lowered)
+        return _wholly_an_answer(content)
+    if "<" in text:
+        text, lowered = (_END_TOKEN.sub("\n", one).rstrip() for one in (text, lowered))
+    in_json = _json_answer(text) if text.endswith(("}", "```")) else None
+    return _untagged(text, lowered) if in_json is None else _wholly_an_answer(in_json)
+
+
+def _wholly_an_answer(content: str) -> tuple[str, list[Declared]]:
+    text, declared = _untagged("\n" + content.strip())
+    return text, declared or [Declared(text.strip())]
+
+
+def _json_answer(text: str) -> str | None:
+    keys = list(_JSON_KEY.finditer(text)) if '"' in text else []
+    if not keys:
+        return None
+    rest = text[keys[-1].end() :]
+    if "\\boxed" in rest.rpartition('"')[2]:  # the reply goes on after the object
+        return None
+    try:
+        escaped = _LATEX_IN_JSON.sub(r"\\\\", rest[:_LONGEST_JSON_ANSWER])
+        value = json.JSONDecoder(parse_float=str).raw_decode(escaped)[0]
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(value, dict):
+        return None
+    entries = value if isinstance(value, list) else [value]
+    return ", ".join(str(entry) for entry in entries if entry is not None)
 
 
 def _untagged(text: str, lowered: str | None = None) -> tuple[str, list[Declared]]:
@@ -96,9 +141,7 @@ def _spelt_out(text: str, found: list[re.Match[str]]) -> list[Declared]:
     for match in found:
         said = text[slice(*match.span(match.lastindex or 0))]
         if match.re is not _BOXED:
-            said = _SENTENCE_END.split(said, 1)[0] if match.re is _SAID else said
-            is_final = match.re is not _SAID or match.string.endswith("final ", 0, match.start())
-            declared.append(Declared(said, in_passing=not is_final))
+            declared.append(_in_words(said, match, last_box))
             continue
         if last_box and _BETWEEN_BOXES.fullmatch(match.string, last_box.end(), match.start()):
             before = declared.pop().text
@@ -106,6 +149,26 @@ def _spelt_out(text: str, found: list[re.Match[str]]) -> list[Declared]:
         declared.append(Declared(said.strip(), boxed=True))
         last_box = match
     return declared
+
+
+def _in_words(said: str, match: re.Match[str], last_box: re.Match[str] | None) -> Declared:
+    """An answer in words undoes a box if it is final, takes the box back or opens a sentence."""
+    if last_box and "\\boxed" in said:  # that box speaks for itself, or was cut off
+        return Declared(said, in_passing=True)
+    if match.re not in (_SAID, _CORRECTED):
+        return Declared(said)
+    said, text, start = _SENTENCE_END.split(said, 1)[0], match.string, match.start()
+    if text.endswith("final ", 0, start):
+        return Declared(said, retracts=True)
+    if not last_box:
+        return Declared(said, in_passing=True)
+    between = text[max(last_box.end(), start - _LONGEST_RETRACTION) : start]
+    sentences = re.split(r"[.!?]\s|[\n。]", between)
+    if _IN_PASSING.search(sentences[-1]) or _JUDGEMENT.match(said.strip().lower()):
+        return Declared(said, in_passing=True)
+    retracts = bool(_RETRACTION.search(between))
+    opens = len(sentences) > 1 and sentences[-1].strip(" *#") in ("", "the", "the correct")
+    return Declared(said, in_passing=not (retracts or opens), retracts=retracts)
 
 
 def _next_question(text: str) -> int | None:
@@ -133,7 +196,11 @@ def _declarations(text: str) -> list[re.Match[str]]:
     if "\na:" in text:
         found += _LETTER_A.finditer(text)
     if "box" in text:
-        found += _BOXED.finditer(text)
+        boxes = list(_BOXED.finditer(text))
+        retraction = _RETRACTION.search(text, boxes[-1].end()) if boxes else None
+        found += boxes
+        if retraction:
+            found += _CORRECTED.finditer(text, max(retraction.start(), text.rfind("\n")))
     if "####" in text and (mark := _closing_mark(text, found)):
         found = [*(match for match in found if match.start() < mark.start()), mark]
     return sorted(found, key=re.Match.start) if len(found) > 1 else found

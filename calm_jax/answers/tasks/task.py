@@ -13,17 +13,9 @@ from calm_jax._util.paths import PathLike, as_path, is_file
 from calm_jax.answers.tasks import frames
 from calm_jax.answers.tasks.datasets import DATASETS, Dataset, dataset_name
 from calm_jax.answers.tasks.generated import GENERATORS, generate_questions
-from calm_jax.answers.tasks.grading import (
-    GRADERS,
-    MATHEMATICAL,
-    Grade,
-    Grader,
-    golds,
-    grade,
-    open_grader,
-    read_gold,
-)
-from calm_jax.answers.tasks.questions import Question, read_questions
+from calm_jax.answers.tasks.golds import GRADERS, MATHEMATICAL, golds, read_gold
+from calm_jax.answers.tasks.grading import Grade, Grader, grade, open_grader
+from calm_jax.answers.tasks.questions import Question, Questions, read_questions
 from calm_jax.answers.tasks.votes import Ballots
 from calm_jax.errors import InputError
 from calm_jax.text.hub_datasets import PREFIX, downloaded
@@ -51,6 +43,7 @@ class Task:
     own_stop: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     for_chat: bool = dataclasses.field(default=False, repr=False)
     asks_for_form: bool = dataclasses.field(default=False, repr=False)  # of the answer
+    left_out: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # ids, for their golds
 
     def prompt(self, question: Question) -> str:
         shots = "".join(f"{self._ask(shot)}{self.completion(shot)}\n\n" for shot in self.examples)
@@ -144,11 +137,13 @@ def open_task(
     template: PathLike | None = None,
     stop: Sequence[str] = (),
     for_chat: bool = False,
+    sampled: bool = False,
 ) -> Task:
-    """The first `questions` of one of `TASKS`, of a data set on Hugging Face, or of a file.
+    """That many `questions` of one of `TASKS`, of a data set on Hugging Face, or of a file.
 
     `seed` chooses generated questions, and the `shots` examples from the file `examples`. Without
-    that file, a task's own file gives up its last questions as examples.
+    that file, a task's own file gives up its last questions as examples. With `sampled`, the
+    questions are in an order that `seed` chooses, so that a few of them are of every subject.
 
     >>> task = open_task("addition", 2, shots=1)
     >>> task.prompt(task.questions[0]).count("Question: What is")
@@ -171,31 +166,34 @@ def open_task(
     if grader:
         open_grader(grader)  # fails now, not after the first attempt
 
-    def read(source: PathLike) -> list[Question]:
+    def read(source: PathLike) -> Questions:
         is_remote = str(source).startswith(PREFIX)
         paths = downloaded(str(source), ("test",)) if is_remote else [as_path(source)]
         mapping = {**(dataset.columns if dataset and is_remote else {}), **(columns or {})}
         return read_questions(paths, name, grader, encoding, mapping)
 
     pool: list[Question] = []
+    left_out: tuple[str, ...] = ()
     if name in GENERATORS:
         pool, asked = _generate(name, questions or _DEFAULT_QUESTIONS, seed)
         if grader and ":" not in grader:
             read_gold(golds(asked[0].gold)[0], grader)
     elif dataset or is_file(path := as_path(name)):
         name = name if dataset else path.name.partition(".")[0]
-        asked = read(dataset.name if dataset else path)
+        asked, left_out = read(dataset.name if dataset else path)
         if shots and not examples and dataset and dataset.examples:
-            pool = _shuffled(read(dataset.examples), seed)
+            pool = _shuffled(read(dataset.examples).readable, seed)
         elif shots and not examples:
             asked, pool = asked[:-shots], asked[-shots:]
+        if sampled:
+            asked = _shuffled(asked, seed)
     else:
         raise InputError(
             f"The task {name} is neither a file nor one of {', '.join(TASKS)}, nor hf:OWNER/NAME."
         )
     if examples:
         texts = {question.text for question in asked}
-        pool = _shuffled([q for q in read(examples) if q.text not in texts], seed)
+        pool = _shuffled([q for q in read(examples).readable if q.text not in texts], seed)
     if len(pool) < shots:
         raise InputError(f"There are {len(pool)} examples apart from the questions. Ask for fewer.")
     if len(asked) < (questions or 1):
@@ -207,7 +205,7 @@ def open_task(
     # Examples show the form themselves. A plain model may have trained on the bare frame.
     asks = not frame and not shots and (for_chat or (bool(dataset) and name != "gsm8k"))
     parts = tuple(asked[:questions]), tuple(pool[:shots]), style, grader
-    return Task(name, *parts, frame, tuple(stop), for_chat, asks)
+    return Task(name, *parts, frame, tuple(stop), for_chat, asks, left_out)
 
 
 def _generate(name: str, count: int, seed: int) -> tuple[list[Question], list[Question]]:

@@ -1,12 +1,13 @@
 """Which answers to one question are the same vote. Nothing here is given the gold."""
 
-from collections.abc import Callable
+import collections
 
-from calm_jax.answers.tasks.grading import Grader, same_mathematics
+from calm_jax.answers.tasks.equivalence import equivalent, rough_value
+from calm_jax.answers.tasks.grading import Grader
 from calm_jax.answers.tasks.numbers import as_number
 from calm_jax.errors import InputError
 
-MAX_RIVALS = 32  # the answers that a new one is compared with
+MAX_RIVALS = 32  # of each kind, the answers that a new one is compared with
 
 _NONSENSE = "-987654321.0123"
 
@@ -18,23 +19,32 @@ class Ballots:
     """
 
     def __init__(self, is_mathematics: bool, grader: Grader | None = None) -> None:
-        self._same: Callable[[str, str], bool] | None = None
-        if grader or is_mathematics:
-            self._same = self._accept_each_other if grader else _equal_mathematics
-        self._grader = grader
+        self._is_mathematics, self._grader = is_mathematics, grader
         self._texts: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
         self._rivals: list[str] = []
+        self._by_value: dict[str | None, list[str]] = collections.defaultdict(list)
 
     def vote(self, answer: str, text: str = "") -> str:
-        if self._same and answer not in self._spellings:
-            self._texts[answer] = text or answer
-            rivals = self._rivals[:MAX_RIVALS]
-            self._spellings[answer] = next((r for r in rivals if self._same(answer, r)), answer)
-            self._rivals += [answer] * (self._spellings[answer] == answer)
-        return self._spellings.get(answer, answer)
+        if not self._grader and not self._is_mathematics:
+            return answer
+        if answer in self._spellings:
+            return self._spellings[answer]
+        self._texts[answer] = text or answer
+        value = None if self._grader else rough_value(answer)
+        rivals = self._rivals[:MAX_RIVALS]
+        if value is not None:
+            rivals = self._by_value[value][:MAX_RIVALS] + self._by_value[None][:MAX_RIVALS]
+        spelling = next((rival for rival in rivals if self._same(answer, rival)), answer)
+        if spelling == answer:
+            self._rivals.append(answer)
+            self._by_value[value].append(answer)
+        self._spellings[answer] = spelling
+        return spelling
 
-    def _accept_each_other(self, a: str, b: str) -> bool:
+    def _same(self, a: str, b: str) -> bool:
+        if not self._grader:
+            return bool(equivalent(a, b))
         # A grader that ignores its gold would join just the right answers.
         return self._accepts(a, b) and self._accepts(b, a) and not self._accepts(a, _NONSENSE)
 
@@ -49,9 +59,3 @@ class Ballots:
 def is_plain(answer: str) -> bool:
     """Such answers are the same vote only where they are spelt alike."""
     return answer.isdecimal() or as_number(answer) == answer
-
-
-def _equal_mathematics(a: str, b: str) -> bool:
-    # Math-Verify lets an inequality be the gold of an interval, but not the other way round.
-    has_relation = any(sign in a for sign in ("<", ">", r"\le", r"\ge"))
-    return bool(same_mathematics(*((b, a) if has_relation else (a, b))))

@@ -11,7 +11,8 @@ from calm_jax.answers.banks.foreign.metrics import sampling_settings, scored_att
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
 from calm_jax.text.cells import label, listed
-from calm_jax.text.columns import Row, as_list
+from calm_jax.text.columns import Row
+from calm_jax.text.lists import as_list
 
 _LOG_NAME = re.compile(r"samples_(?P<task>.+)_(?P<run>\d{4}-\d\d-\d\dT[\d.-]*\d)")
 _OF_LIKELIHOOD = re.compile("perplexity|bits_per_byte")

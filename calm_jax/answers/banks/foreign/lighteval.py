@@ -11,7 +11,8 @@ from calm_jax._util.paths import absolute
 from calm_jax.answers.banks.foreign.metrics import scored_attempts
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
-from calm_jax.text.columns import Row, as_list
+from calm_jax.text.columns import Row
+from calm_jax.text.lists import as_list
 from calm_jax.text.thinking import implied_opening, opened_by
 
 _NAME = re.compile(r"details_(?P<task>.+)_(?P<run>\d{4}-\d\d-\d\dT[\d.-]*\d)")

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from calm_jax.answers.banks.source import BankFile
-from calm_jax.answers.tasks.grading import as_gold, grade
+from calm_jax.answers.tasks.golds import as_gold
+from calm_jax.answers.tasks.grading import grade
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
 from calm_jax.text.columns import Row
