@@ -22,6 +22,7 @@ def score_banks(
     *,
     k: int | Sequence[int] = (),
     grader: str | None = None,
+    relative_tolerance: float = 0,
     verifier: PathLike | Callable[[str, str], float] | None = None,
     split: str = "question",
     tolerance: float = 0.01,
@@ -49,6 +50,8 @@ def score_banks(
         k: The numbers of attempts to give figures for. By default 1, 2, 4 and so on.
         grader: Grades every text again: "auto", "number", "math", "choice", "exact", or
             "FILE.py:NAME" for a function of the text and the gold.
+        relative_tolerance: Grades every text again, so that a number within this share of the gold
+            is correct.
         verifier: Scores each attempt: a token model, or a function of the question and the text.
         split: What the learned selector holds out, "question", "domain" or "model".
         tolerance: The difference between two systems that does not matter.
@@ -66,7 +69,7 @@ def score_banks(
         encoding: Of the text files.
         report: An HTML page to write.
         graded: A bank to write, with every attempt's answer and verdict.
-        overwrite: Whether `report` and `graded` may replace files that came from elsewhere.
+        overwrite: Whether `report` and `graded` may replace a file that you wrote or edited.
         seed: For votes that have too many subsets to visit, and for the learned selector.
 
     Returns:
@@ -91,14 +94,23 @@ def score_banks(
         max_harmful=max_harmful,
         seed=seed,
     )
+    if not 0 <= relative_tolerance < 1:
+        raise InputError("`relative_tolerance` is a share from 0 to 1. One percent is 0.01.")
     if report:
         page.check_page(as_path(report), overwrite)
     if graded:
         check_graded(as_path(graded), overwrite)
     verify = open_verifier(verifier) if verifier else None
-    options = ReadOptions(grader=grader, encoding=encoding, filter=filter, metric=metric)
-    options = dataclasses.replace(
-        options, columns=columns, golds=golds, keep_texts=bool(verifier), keep_rows=bool(graded)
+    options = ReadOptions(
+        grader=grader or ("auto" if relative_tolerance else None),
+        relative_tolerance=relative_tolerance,
+        encoding=encoding,
+        filter=filter,
+        metric=metric,
+        columns=columns,
+        golds=golds,
+        keep_texts=bool(verifier),
+        keep_rows=bool(graded),
     )
     banks = read_banks(several(paths), options)
     plain = dataclasses.replace(options, keep_texts=False, keep_rows=False)

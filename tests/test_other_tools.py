@@ -122,7 +122,7 @@ def test_lighteval(calm, tmp_path):
 def test_inspect(calm, tmp_path, compression):
     def sample(id, epoch, content, value):
         output = {"choices": [{"message": {"content": content}, "stop_reason": "max_tokens"}]}
-        scores = {"choice": {"value": value}, "style": {"value": {"tone": 0.5}}}
+        scores = {"pattern": {"value": value}, "style": {"value": {"tone": 0.5}}}
         known = {"input": "Which?", "target": ["B", "C"], "attachments": {"x": "ANSWER: C"}}
         return {"id": id, "epoch": epoch, "output": output, "scores": scores, **known}
 

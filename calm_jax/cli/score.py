@@ -35,6 +35,9 @@ def command(
         str | None,
         Option(help="Grade again: auto, number, math, choice, exact, or FILE.py:NAME."),
     ] = None,
+    relative_tolerance: Annotated[
+        float, Option(metavar="R", help="Grade again: numbers within this share of the gold count.")
+    ] = 0,
     verifier: options.Verifier = None,
     split: Annotated[
         HeldOut, Option(help="What the learned selector holds out.")

@@ -34,6 +34,9 @@ class Attempts:
     independent: bool
     texts: list[tuple[str, list[str]]] | None  # each question with its attempts, if asked for
     truncated: int = 0
+    missing: int = 0  # questions that were asked, and have no attempt
+    lost: int = 0  # attempts that failed or were never scored, and are in no count
+    unreadable_golds: int = 0  # questions that are left out for that
     regraded: dict[str, int] | None = None  # how a grader's verdicts differ from the rows' own
     rows: list[Row] | None = None  # as they were read, if asked for
 

@@ -12,7 +12,8 @@ from calm_jax.answers.banks.attempts import NO_ANSWER, Attempts
 from calm_jax.answers.banks.columns import NUMBERS, SIGNALS
 from calm_jax.answers.banks.findings import findings, regraded
 from calm_jax.answers.banks.source import BankFile
-from calm_jax.answers.tasks.grading import MATHEMATICAL, Grader
+from calm_jax.answers.tasks.golds import MATHEMATICAL
+from calm_jax.answers.tasks.grading import Grader
 from calm_jax.answers.tasks.votes import Ballots, is_plain
 from calm_jax.errors import InputError
 from calm_jax.text.columns import Row
@@ -55,6 +56,8 @@ class Collected:
     categories: dict[str, int] = dataclasses.field(default_factory=_numbering)
     facts: list[Facts] = dataclasses.field(default_factory=list)
     settings: dict[int, str] = dataclasses.field(default_factory=dict)  # of each question
+    unreadable: set[str] = dataclasses.field(default_factory=set)  # questions, for their golds
+    lost: int = 0
     model: str = ""
     independent: bool = True
     # For each row, `_CODES`; and `NUMBERS` with the text's length.
@@ -116,6 +119,12 @@ class Collected:
                 "grouped by their spelling alone."
             )
         warnings += findings(name, codes["finding"], codes["correct"], codes["truncated"], answered)
+        missing = notes.asked[name] - self.questions.keys() - self.unreadable
+        if missing:
+            warnings.append(
+                f"The figures of {name} leave out {len(missing):,} questions that have no attempt, "
+                f"such as {min(missing)[:40]!r}."
+            )
         texts = None
         if self.texts and "characters" in numbers:
             rows = zip(original, np.split(order, np.cumsum(counts)[:-1]), strict=True)
@@ -138,6 +147,9 @@ class Collected:
             independent=self.independent,
             texts=texts,
             truncated=int(codes["truncated"].sum()),
+            missing=len(missing),
+            lost=self.lost,
+            unreadable_golds=len(self.unreadable - self.questions.keys()),
             regraded=regraded(codes["finding"], codes["correct"]),
             rows=[self.rows[place] for place in order] if self.rows else None,
         )
@@ -176,9 +188,11 @@ class Collected:
             kind = self.facts[original[question]].grader
             is_latex = not kind and any("\\" in names[vote] for vote in tally)
             ballots = Ballots(kind in MATHEMATICAL or is_latex, grader)
-            for vote, _ in tally.most_common():
+            merged = {}
+            for vote, _ in tally.most_common() if len(tally) > 1 else ():
                 text = self.vote_texts.get((original[question], names[vote]), "")
-                inside[inside == vote] = self.answers[ballots.vote(names[vote], text)]
+                merged[vote] = self.answers[ballots.vote(names[vote], text)]
+            inside[:] = [merged.get(vote, vote) for vote in inside.tolist()]
         return grouped
 
 

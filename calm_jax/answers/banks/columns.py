@@ -7,21 +7,27 @@ from calm_jax.errors import InputError
 from calm_jax.text.cells import label
 
 FORMAT_VERSION = 1
+NO_ATTEMPT = "If this row is a total or a remark, and no attempt, delete it."
 
 STOP_REASONS = ("eos", "stop", "length")
 DEADLINE = "deadline"  # the stop reason of a study's question without any attempt in time
-TRUNCATED: tuple[str, ...] = (
+TRUNCATED = (
     "length",
     "max_tokens",
     "max_new_tokens",
     "max_output_tokens",
+    "model_length",
+    "model_context_window_exceeded",
+    "repetition",
     "truncated",
     DEADLINE,
 )
-TRUNCATED += ("model_length", "model_context_window_exceeded")
 SIGNALS = ("log_probability", "entropy", "margin", "agreement", "confidence")
 _OF_STUDIES = ("returned", "latency", "peak_bytes")
-NUMBERS = (*SIGNALS, "tokens", "seconds", "verifier_score", "verifier_seconds", *_OF_STUDIES)
+_COSTS = "tokens", "seconds", "verifier_seconds"
+_OF_TEMPERATURE = "fallback_share", "signal_temperature"
+NUMBERS = (*SIGNALS, *_COSTS, "verifier_score", *_OF_STUDIES, *_OF_TEMPERATURE)
+LOST = "\0lost"  # in a row that stands for an attempt which another tool began and has no result of
 
 COLUMNS = {
     "system": ("model",),
@@ -75,8 +81,11 @@ def number(cell: Any, column: str) -> float:
 
 
 def check_version(version: Any) -> None:
-    if version != FORMAT_VERSION and label(version) not in ("", str(FORMAT_VERSION)):
-        raise InputError(
-            f"The bank has format version {label(version)[:20]}, and this calm-jax reads version "
-            f"{FORMAT_VERSION}. Upgrade calm-jax."
-        )
+    if version == FORMAT_VERSION or label(version) in ("", str(FORMAT_VERSION)):
+        return
+    if not label(version).isdecimal():
+        raise InputError(f"format_version is {label(version)[:20]!r}. {NO_ATTEMPT}")
+    raise InputError(
+        f"The bank has format version {label(version)[:20]}, and this calm-jax reads version "
+        f"{FORMAT_VERSION}. Upgrade calm-jax."
+    )

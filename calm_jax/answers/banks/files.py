@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable
 
 from calm_jax._util.paths import Path, PathLike, absolute, as_path, files_under, is_folder, matching
+from calm_jax._util.storage import is_ours
 from calm_jax.answers.banks.layouts import attempt_rows
 from calm_jax.answers.banks.source import BankFile, Notes, ReadOptions
 from calm_jax.errors import InputError
 from calm_jax.text.files import format_suffix
-from calm_jax.text.records import CSV_SUFFIXES, JSON_SUFFIXES
+from calm_jax.text.records import CSV_SUFFIXES, GRADED_MARK, JSON_SUFFIXES
 
 _SUFFIXES = *JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".eval", ".npz", ".npy"
 _OFTEN_OTHERS = ".json", ".npz", ".npy"  # tools leave settings and results beside their banks
@@ -29,6 +30,11 @@ def find_banks(names: Iterable[PathLike], options: ReadOptions, notes: Notes) ->
             raise InputError(f"There is no bank at {path}. Give JSON Lines, CSV or Parquet files.")
         found |= {str(absolute(file)): file for file in files}
     return list(found.values())
+
+
+def is_graded(file: Path) -> bool:
+    """Whether `calm score` wrote it, from other banks."""
+    return file.suffix in (".jsonl", ".csv") and is_ours(file, GRADED_MARK)
 
 
 def default_names(files: list[Path]) -> list[str]:

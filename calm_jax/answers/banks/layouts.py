@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from calm_jax._util.paths import as_path
+from calm_jax._util.paths import Path, as_path
 from calm_jax.answers.banks import foreign
-from calm_jax.answers.banks.columns import COLUMNS, NUMBERS, check_version
+from calm_jax.answers.banks.columns import COLUMNS, LOST, NUMBERS, check_version
 from calm_jax.answers.banks.source import BankFile
+from calm_jax.answers.tasks.golds import as_gold
 from calm_jax.errors import InputError
 from calm_jax.text.cells import identifier, label, listed
 from calm_jax.text.columns import Columns, Row
 from calm_jax.text.files import format_suffix
 from calm_jax.text.json_records import Broken
 from calm_jax.text.lists import as_list
+from calm_jax.text.nested import unnested
 from calm_jax.text.records import read_records
 
 _OF_ATTEMPTS = "text", "correct", "answer", "stop_reason", "finish_reason", "benign", *NUMBERS
@@ -37,8 +39,8 @@ def attempt_rows(file: BankFile) -> Iterator[Row]:
         if tool and not file.options.columns:
             rows = tool.rows(records, file)
         else:
-            _check_columns(columns.row(first), columns, file)
-            rows = _plain_rows(records, columns, file)
+            inner = unnested(((0, record) for record in records), columns)
+            rows = _plain_rows((record for _, record in inner), columns, file)
     return _with_golds(rows, file) if file.options.golds else rows
 
 
@@ -66,6 +68,14 @@ def _check_columns(row: Row, columns: Columns, file: BankFile) -> None:
             "A bank needs the columns 'question_id' and either 'correct', or 'text' and 'gold'; "
             f"the columns are {listed(row)}. Say which is which with `columns`, as in gold=answer."
         )
+    golds, attempts = row.get("gold"), _attempts_in(row) or ()
+    are_paired = isinstance(golds, list) and len(golds) == len(attempts) > 1
+    asked = row.get("question_id", row.get("question"))
+    if isinstance(row.get("question_id"), list | dict) or (are_paired and not _is_one(asked)):
+        raise InputError(
+            "The record has lists side by side, which may be several questions, or several "
+            "attempts and golds of one. Write a record for each question, with its 'question_id'."
+        )
     for name, role in columns.rivals(row).items():
         if role == "question" or row[name] in (None, "", row.get(role)):
             continue
@@ -79,10 +89,18 @@ def _check_columns(row: Row, columns: Columns, file: BankFile) -> None:
         )
 
 
+def _is_one(question: Any) -> bool:
+    """A list of messages is one question, and a list of texts is several."""
+    is_several = isinstance(question, list) and all(type(entry) is str for entry in question)
+    return question is not None and not is_several
+
+
 def _plain_rows(records: Iterator[Row], columns: Columns, file: BankFile) -> Iterator[Row]:
     for index, record in enumerate(records):
         row = columns.row(record)
-        if "format_version" in row:
+        if index == 0:
+            _check_columns(row, columns, file)
+        if "format_version" in row and ("system" not in row or label(row["system"])):
             check_version(row["format_version"])
         if "question_id" not in row:
             question = repr(row.get("question") or index).encode(errors="replace")
@@ -139,22 +157,41 @@ def _unwrapped(row: Row) -> Iterator[Row]:
         )
 
 
+def _read_golds(path: Path, encoding: str) -> dict[str, Any]:
+    golds: dict[str, Any] = {}
+    columns = Columns(_GOLDS)
+    for line, record in unnested(read_records(path, columns, encoding), columns):
+        if isinstance(record, Broken):
+            raise InputError(f"{path}, line {line}: {record.reason}. Mend the file.")
+        row = columns.row(record)
+        if not _GOLDS.keys() <= row.keys():
+            raise InputError(f"{path}, line {line}: `golds` needs 'question_id' and 'gold'.")
+        name, gold = identifier(row["question_id"]), row["gold"]
+        before = golds.setdefault(name, gold)
+        if as_gold(before) != as_gold(gold):
+            raise InputError(
+                f"{path}, line {line}: the question {name[:40]!r} has the gold "
+                f"{label(gold)[:40]!r} here and {label(before)[:40]!r} before. Keep one, or give "
+                "both as a list."
+            )
+    return golds
+
+
 def _with_golds(rows: Iterator[Row], file: BankFile) -> Iterator[Row]:
     """A row's id is a question's, or that and an attempt's number."""
-    golds, path, columns = {}, as_path(file.options.golds or ""), Columns(_GOLDS)
+    path = as_path(file.options.golds or "")
     line, file.line = file.line, 0
-    for place, record in read_records(path, columns, file.options.encoding):
-        if isinstance(record, Broken) or not _GOLDS.keys() <= (row := columns.row(record)).keys():
-            raise InputError(f"{path}, line {place}: `golds` needs 'question_id' and 'gold'.")
-        golds[identifier(row["question_id"])] = row["gold"]
+    golds = _read_golds(path, file.options.encoding)
     file.line = line
-    if file.notes.unanswered is None:
-        file.notes.unanswered = set(golds)
+    systems = set()
     for row in rows:
         name = identifier(row["question_id"])
         stems = name, re.sub(r"[\W_]+\d+$", "", name), _ATTEMPT_SUFFIX.sub("", name)
         if (question := next((stem for stem in stems if stem in golds), None)) is None:
             raise InputError(f"{path} has no gold for {name[:60]!r}.")
-        file.notes.unanswered.discard(question)
+        system = identifier(row.get("system", file.system))
+        if system not in systems and LOST not in row:
+            systems.add(system)
+            file.notes.asked[system].update(golds)
         attempt = row.get("attempt") if question == name else f"{name} {label(row.get('attempt'))}"
         yield row | {"question_id": question, "gold": golds[question], "attempt": attempt}

@@ -1,21 +1,24 @@
 """Reads and grades banks."""
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from math import nan
 from typing import Any, NamedTuple
 
 from calm_jax._util.paths import Path, PathLike
 from calm_jax.answers.banks.attempts import NO_ANSWER, Attempts
 from calm_jax.answers.banks.collected import UNKNOWN, Collected, Facts
-from calm_jax.answers.banks.columns import NUMBERS, TRUNCATED, number, truth
-from calm_jax.answers.banks.files import default_names, find_banks, folder_names
+from calm_jax.answers.banks.columns import LOST, NO_ATTEMPT, NUMBERS, TRUNCATED, number, truth
+from calm_jax.answers.banks.files import default_names, find_banks, folder_names, is_graded
+from calm_jax.answers.banks.foreign.inspect_logs import tell_apart
+from calm_jax.answers.banks.gold_check import GoldCheck
 from calm_jax.answers.banks.layouts import attempt_rows
 from calm_jax.answers.banks.source import BankFile, Notes, ReadOptions
 from calm_jax.answers.banks.verdicts import RowGrader
-from calm_jax.answers.banks.writer import is_unfinished, require_sound
-from calm_jax.answers.tasks.golds import GRADERS, Gold, as_gold, golds, read_gold
+from calm_jax.answers.banks.writer import is_unfinished, questions_of, require_sound
+from calm_jax.answers.tasks.golds import GRADERS, Gold, as_gold, golds, readable
 from calm_jax.answers.tasks.numbers import as_number
 from calm_jax.errors import InputError
 from calm_jax.text.cells import identifier, label
@@ -31,61 +34,103 @@ class Banks(NamedTuple):
 
     systems: dict[str, Attempts]
     notes: list[str]
-    files: list[Path]
+    files: list[Path]  # that gave attempts
 
 
 def read_banks(paths: Iterable[PathLike], options: ReadOptions | None = None) -> Banks:
     """Joins files, folders and globs."""
     options, notes = options or ReadOptions(), Notes()
-    found = find_banks(paths, options, notes)
-    named = zip(found, default_names(found), folder_names(found), strict=True)
-    files = [BankFile(path, name, options, notes, folder) for path, name, folder in named]
+    files, graded = _bank_files(find_banks(paths, options, notes), options, notes)
+    tell_apart(files)
     reader = _RowReader(options)
+    used = [file.path for file in files]
     for index, file in enumerate(files):
         reader.read(index, file)
+    originals = {(name, one) for name, system in reader.systems.items() for one in system.questions}
+    for index, file in enumerate(graded, len(files)):
+        if reader.read(index, file, without=originals):
+            used.append(file.path)
+    files += graded
+    reader.golds.conclude(notes)
+    for name in [name for name, system in reader.systems.items() if not system.codes]:
+        notes.add(f"{name} has no attempt that can be scored.")
+        del reader.systems[name]
     if not reader.systems:
         raise InputError(" ".join(notes.all()) or "Give a bank.")
     own_grader = None if options.grader in GRADERS else reader.grade.grader
     systems, warnings = {}, list[str]()
     for name in list(reader.systems):
         systems[name] = reader.systems.pop(name).finish(name, files, own_grader, warnings)
-    return Banks(systems, notes.all() + warnings, found)
+    return Banks(systems, notes.all() + warnings, used)
+
+
+def _bank_files(
+    paths: list[Path], options: ReadOptions, notes: Notes
+) -> tuple[list[BankFile], list[BankFile]]:
+    """The original banks, and those that `calm score` has written, which have our own layout."""
+    graded = [path for path in paths if is_graded(path)]
+    others = [path for path in paths if path not in graded]
+    named = zip(others, default_names(others), folder_names(others), strict=True)
+    files = [BankFile(path, name, options, notes, folder) for path, name, folder in named]
+    if files:
+        options = dataclasses.replace(options, columns=None, golds=None, encoding="utf-8")
+    return files, [BankFile(path, path.stem, options, notes) for path in graded]
 
 
 class _RowReader:
     """It keeps a few numbers for each row, and not the text."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self.options, self.grade = options, RowGrader(options.grader)
+        self.options = options
+        self.grade = RowGrader(options.grader, options.relative_tolerance)
+        self.golds = GoldCheck(options.grader)
         self.systems: dict[str, Collected] = collections.defaultdict(Collected)
         self.keeps_votes = bool(options.grader) and options.grader not in GRADERS
         self.spellings: dict[str, str] = {}
         self.last_cells: tuple[Any, ...] = ()
+        self.names: set[str] = set()  # of the systems in the file in hand
 
-    def read(self, index: int, file: BankFile) -> None:
+    def read(self, index: int, file: BankFile, without: Container[tuple[str, str]] = ()) -> int:
+        """Returns how many rows it took. `without` has systems' questions to pass over."""
         require_sound(file.path)
         if is_unfinished(file.path):
             file.notes.add(f"{file.path} is unfinished, so the figures may leave out questions.")
-        self.grade.unfounded, is_empty = 0, True
+        self.grade.unfounded, self.last_cells = 0, ()
+        self.names.clear()
+        taken = repeated = 0
         try:
             for row in attempt_rows(file):
-                self._add(row, file, index)
-                is_empty = False
+                if without and _names(row, file) in without:
+                    repeated += 1
+                else:
+                    self._add(row, file, index)
+                    taken += 1
         except InputError as error:
             raise (InputError(f"{file.place()}: {error}") if file.line else error) from None
-        if is_empty:  # such as a shard with no questions
+        if repeated:
+            file.notes.add(
+                f"{file.path} repeats {repeated:,} attempts of the banks beside it, which count "
+                "once. For its own verdicts, score it alone."
+            )
+        elif not taken:  # such as a shard with no questions
             file.notes.add(f"{file.path} holds no attempts.")
+        asked, left_out = questions_of(file.path)
+        for name in self.names:
+            file.notes.asked[name].update(asked)
+            self.systems[name].unreadable.update(left_out)
         if self.grade.unfounded > 0:
             raise InputError(
                 f"In {file.path}, 'answer' matches the gold where the text does not, so it seems "
                 "to be the data set's and not the model's. Rename it, or give `grader=auto`."
             )
+        return taken
 
     def _question(self, name: Any, *cells: Any) -> tuple[Collected, int, Gold]:
         """The system, the question's number in it, and the gold."""
         question_id, gold, domain, pair_id, model, settings = cells
         if not (name := identifier(name)) or not (question_id := identifier(question_id)):
-            raise InputError("The row has no system or no question_id. Fill it in, or delete it.")
+            raise InputError(f"The row has no system or no question_id. Fill it in. {NO_ATTEMPT}")
+        self.names.add(name)
         system, gold = self.systems[name], as_gold(gold)
         question = system.questions[question_id]
         if (model := identifier(model)) and system.model not in ("", model):
@@ -110,13 +155,26 @@ class _RowReader:
 
     def _add(self, row: Row, file: BankFile, index: int) -> None:
         get = row.get
+        if LOST in row:
+            name, question_id = _names(row, file)
+            file.notes.asked[name].add(question_id)
+            self.systems[name].lost += 1
+            return
         cells = get("system", file.system), *map(get, _OF_QUESTIONS)
         if cells != self.last_cells:  # a question's attempts mostly follow each other
+            if not self.golds.accepts(row, file):
+                name, question_id = _names(row, file)
+                self.systems[name].unreadable.add(question_id)
+                return
             self.last_cells, self.last_question = cells, self._question(*cells)
+            _, kind = _short_gold(self.last_question[2], self.options.grader)
+            self.may_be_framed = kind in ("exact", "math")
         (system, question, gold), text = self.last_question, label(get("text"))
         if "answer" in row and type(row["answer"]) in (list, dict):
             raise InputError("answer is a list. If it is the gold, give `columns` gold=answer.")
         answer, correct, finding = self.grade(row, text, gold)
+        if self.may_be_framed and answer:
+            self.golds.compare(row, gold, answer, bool(correct))
         truncated = ("stop_reason" in row and label(row["stop_reason"]).lower() in TRUNCATED) or (
             "finish_reason" in row and label(row["finish_reason"]).lower() in TRUNCATED
         )
@@ -168,13 +226,17 @@ class _RowReader:
         return self.spellings.setdefault(tag.casefold(), tag)
 
 
+def _names(row: Row, file: BankFile) -> tuple[str, str]:
+    return identifier(row.get("system", file.system)), identifier(row.get("question_id"))
+
+
 @functools.lru_cache(2**16)
 def _short_gold(gold: Gold, grader: str | None) -> tuple[str, str]:
     """The answer that the gold gives, and its grader."""
     if isinstance(gold, str) and (value := as_number(gold)) and grader != "exact":
         return value, "number"
     try:
-        kinds = [read_gold(one, grader if grader in GRADERS else "auto") for one in golds(gold)]
+        kinds = readable(gold, grader if grader in GRADERS else "auto")
     except InputError:  # as for no gold. Grading a row will say so, if it is needed.
         return " or ".join(golds(gold)), ""
     return " or ".join(text for _, text in kinds), min((k for k, _ in kinds), key=GRADERS.index)

@@ -1,5 +1,6 @@
 """A file that is being read as a bank, with the options for it and what there is to say of it."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ class ReadOptions:
     """`score_banks` describes them."""
 
     grader: str | None = None
+    relative_tolerance: float = 0
     encoding: str = "utf-8"
     filter: str | None = None
     metric: str | None = None
@@ -26,7 +28,8 @@ class Notes:
 
     def __init__(self) -> None:
         self._notes: list[str] = []
-        self.unanswered: set[str] | None = None  # the `golds` that no file has an attempt at
+        # For each system, the questions that its files were meant to hold.
+        self.asked: dict[str, set[str]] = collections.defaultdict(set)
         self._remarks: dict[str, list[Any]] = {}  # how many rows, and the first one's place
 
     def add(self, note: str) -> None:
@@ -38,19 +41,13 @@ class Notes:
         self._remarks.setdefault(what, [0, place])[0] += rows
 
     def all(self) -> list[str]:
-        missing = self.unanswered or ()
-        gap = f"The figures leave out {len(missing):,} questions of `golds` that have no attempt."
-        gaps = [gap] if missing else []
-        return (
-            self._notes
-            + gaps
-            + [
-                f"{count:,} rows are {what}; the first is {place}."
-                if count > 1
-                else f"A row is {what}: {place}."
-                for what, (count, place) in self._remarks.items()
-            ]
-        )
+        remarks = [
+            f"{count:,} rows are {what}; the first is {place}."
+            if count > 1
+            else f"A row is {what}: {place}."
+            for what, (count, place) in self._remarks.items()
+        ]
+        return self._notes + remarks
 
 
 @dataclasses.dataclass
@@ -60,6 +57,7 @@ class BankFile:
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     notes: Notes = dataclasses.field(default_factory=Notes)
     folder: str = ""  # as much of its path as tells it from other folders of its name
+    sampling: str = ""  # the settings that tell it from other runs of its model
     line: int = 0  # of the record in hand, and 0 between records
 
     def place(self, line: int | None = None) -> str:

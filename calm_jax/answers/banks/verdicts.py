@@ -6,7 +6,8 @@ from calm_jax.answers.banks.columns import truth
 from calm_jax.answers.banks.findings import Finding
 from calm_jax.answers.tasks.choices import declares_several
 from calm_jax.answers.tasks.extraction import bare, canonical, is_expression
-from calm_jax.answers.tasks.grading import Gold, Verdict, golds, grade, open_grader, read_gold
+from calm_jax.answers.tasks.golds import Gold, UnreadableGold, golds, read_gold
+from calm_jax.answers.tasks.grading import Verdict, grade, open_grader
 from calm_jax.answers.tasks.replies import read_reply
 from calm_jax.errors import InputError
 from calm_jax.text.cells import label
@@ -14,8 +15,8 @@ from calm_jax.text.columns import Row
 
 
 class RowGrader:
-    def __init__(self, name: str | None) -> None:
-        self.grader = open_grader(name) if name else None
+    def __init__(self, name: str | None, relative_tolerance: float) -> None:
+        self.grader = open_grader(name, relative_tolerance) if name else None
         self.unfounded = 0  # right answers that are not in their texts, less wrong answers
 
     def __call__(self, row: Row, text: str, gold: Gold) -> tuple[str | None, bool | None, int]:
@@ -35,10 +36,15 @@ class RowGrader:
             return given, verdict, 0
         if "text" not in row and given is None:
             return None, verdict, 0
-        kind = label(row["grader"]).lower() or "auto" if "grader" in row else "auto"
+        kind = _grader_of(row)
         is_bare = given and is_expression(given) and "####" not in given
         stated = rf"\boxed{{{given}}}" if is_bare else given
-        read, correct = grade(stated or text, gold, kind)
+        try:
+            read, correct = grade(stated or text, gold, kind)
+        except UnreadableGold:
+            if verdict is None:
+                raise
+            return None, verdict, 0
         if verdict is not None:
             # The bank's own grader may have read what ours cannot. That must not depend on the
             # verdict, which the selectors would then see.
@@ -48,6 +54,10 @@ class RowGrader:
         elif given and text and given.casefold() not in text.casefold():
             self.unfounded += not grade(text, gold, kind).correct
         return read or "", correct, _doubts(read, correct, text, gold) if read else 0
+
+
+def _grader_of(row: Row) -> str:
+    return label(row.get("grader")).lower() or "auto"
 
 
 def _doubts(answer: str, correct: bool, text: str, gold: Gold) -> int:

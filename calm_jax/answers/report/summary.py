@@ -1,6 +1,6 @@
 """Scores as tables of text, for a terminal and for the page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from calm_jax.answers.stats.figures import RETURNED, Figures
@@ -28,6 +28,16 @@ LEGEND = (
 
 _WIDEST = 4  # columns of k in one table
 _COSTS = {"tokens": "Tokens", "seconds": "Seconds", "verifier_seconds": "Verifier's seconds"}
+_SHORTFALLS = {
+    "missing_questions": "lacks {missing_questions:,} of {asked:,} questions",
+    "unreadable_golds": "{unreadable_golds:,} of {asked:,} questions left out for their golds",
+    "lost_attempts": "{lost_attempts:,} failed or unscored attempts left out",
+    "truncated": "{truncated:,} cut off",
+    "unreadable": "{unreadable:,} unreadable",
+    "other_temperature": "{other_temperature:,} drawn in part at another temperature "
+    "({fallback_share:.1%} of blocks)",
+    "tempered_signals": "{tempered_signals:,} with signals taken after the temperature",
+}
 
 
 class TextTable(NamedTuple):
@@ -74,10 +84,12 @@ def comparison_tables(scores: Scores) -> Iterator[TextTable]:
     tolerance = f"tolerance ±{100 * scores.settings.tolerance:g}"
     for one in scores.pairs:
         title = "{system}: {first} less {second}, on {questions:,} pairs".format(**one)
-        yield TextTable(f"{title}, {tolerance}", _differences(one))
+        basis = _resting_on(scores, [one["system"]])
+        yield TextTable(f"{title}, {tolerance}{basis}", _differences(one))
     for one in scores.comparisons:
         title = "{first} less {second}, on {questions:,} questions".format(**one)
-        yield TextTable(f"{title}, {tolerance}", _differences(one))
+        basis = _resting_on(scores, [one["first"], one["second"]])
+        yield TextTable(f"{title}, {tolerance}{basis}", _differences(one))
     if rankings := scores.rankings:
         strengths, abilities = rankings["bradley_terry"], rankings["rasch"]
         rows = [
@@ -85,7 +97,8 @@ def comparison_tables(scores: Scores) -> Iterator[TextTable]:
             for name in sorted(strengths, key=lambda name: -round(strengths[name].value, 4))
         ]
         title = "Rankings in log-odds, on {questions:,} questions, {attempts:,} attempts of each"
-        yield TextTable(title.format(**rankings), [["", "Bradley–Terry", "Rasch"], *rows])
+        basis = _resting_on(scores, strengths)
+        yield TextTable(title.format(**rankings) + basis, [["", "Bradley–Terry", "Rasch"], *rows])
         if stability := rankings.get("stability"):
             taus = ["Kendall's τ", *(f"{tau:.2f}" for tau in stability.values())]
             title = "How well the ranking by accuracy from k attempts agrees with that from all"
@@ -98,14 +111,24 @@ def _headline(figures: Figures) -> str:
     counts = (
         "{0}: {correct:,} correct of {attempts:,} attempts, {1} at each of {questions:,} questions"
     )
-    lost = {"cut off": tree["truncated"], "unreadable": tree["unanswered"] - tree["truncated"]}
-    parts = [counts.format(figures.name, each, **tree)]
-    parts += [f"{count:,} {what}" for what, count in lost.items() if count]
+    parts = [counts.format(figures.name, each, **tree), *_shortfalls(tree)]
     if "regraded" in tree:
         parts.append(
             "{differ:,} of the file's {compared:,} verdicts differ".format(**tree["regraded"])
         )
     return "; ".join(parts)
+
+
+def _shortfalls(tree: dict[str, Any]) -> list[str]:
+    asked = tree["questions"] + tree.get("missing_questions", 0) + tree.get("unreadable_golds", 0)
+    counts = tree | {"asked": asked, "unreadable": tree["unanswered"] - tree["truncated"]}
+    return [words.format(**counts) for name, words in _SHORTFALLS.items() if counts.get(name)]
+
+
+def _resting_on(scores: Scores, names: Iterable[str]) -> str:
+    """Goes after the title of a table that compares these systems."""
+    found = {name: _shortfalls(scores.systems[name].tree) for name in names}
+    return "".join(f" ({name}: {'; '.join(parts)})" for name, parts in found.items() if parts)
 
 
 def _overview(tree: dict[str, Any]) -> Iterator[list[str]]:

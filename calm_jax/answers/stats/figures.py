@@ -59,6 +59,21 @@ class ScoreSettings:
             raise InputError("`prior` takes a Beta distribution's two positive numbers, as in 1,1.")
 
 
+def _shortfalls(attempts: Attempts) -> dict[str, float]:
+    """What else the figures rest on, where there is any of it."""
+    fallbacks = attempts.numbers.get("fallback_share", np.zeros(1))
+    temperatures = np.nan_to_num(attempts.numbers.get("signal_temperature", np.ones(1)), nan=1)
+    counts = {
+        "missing_questions": attempts.missing,
+        "unreadable_golds": attempts.unreadable_golds,
+        "lost_attempts": attempts.lost,
+        "other_temperature": int(np.sum(fallbacks > 0)),
+        "fallback_share": float(np.nan_to_num(fallbacks).mean()),
+        "tempered_signals": int(np.sum(temperatures != 1)),
+    }
+    return {name: count for name, count in counts.items() if count}
+
+
 class Figures:
     """`tree` has the results, and `rates` each question's value of those that are plain means."""
 
@@ -85,6 +100,7 @@ class Figures:
             "correct": int(attempts.correct.sum()),
             "unanswered": int(np.sum(~attempts.answered)),
             "truncated": attempts.truncated,
+            **_shortfalls(attempts),
             **({"regraded": attempts.regraded} if attempts.regraded else {}),
         }
         self._add(("accuracy",), attempts.successes / counts)

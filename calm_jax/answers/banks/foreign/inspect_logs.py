@@ -1,16 +1,25 @@
 """Inspect's logs: one JSON object, or an .eval archive with a file for each sample and epoch."""
 
+import collections
+import contextlib
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from calm_jax.answers.banks.foreign.metrics import chosen_metric, sampling_settings
+from calm_jax.answers.banks.columns import LOST
+from calm_jax.answers.banks.foreign.metrics import (
+    OF_LENGTH,
+    OF_SAMPLING,
+    chosen_metric,
+    sampling_settings,
+)
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
 from calm_jax.text.columns import Row
-from calm_jax.text.files import naming_faults
-from calm_jax.text.json_records import MAX_RECORD
+from calm_jax.text.files import format_suffix, naming_faults, open_text
+from calm_jax.text.json_records import MAX_RECORD, json_records
 
 if sys.version_info >= (3, 14):
     import zipfile
@@ -18,6 +27,7 @@ else:
     from backports.zstd import zipfile  # newer archives are compressed with Zstandard
 
 _VERDICTS = {"C": True, "I": False, "N": False, "yes": True, "no": False, 1: True, 0: False}
+_CHOICE_SCORER = re.compile(r"(?:\w+/)?choice\d*")
 
 
 def matches(record: Row) -> bool:
@@ -30,6 +40,46 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
 
 
 def archive_rows(file: BankFile) -> Iterator[Row]:
+    with _open_archive(file) as (header, samples):
+        yield from _rows(header, samples, file)
+
+
+def tell_apart(files: list[BankFile]) -> None:
+    """Logs of one model that were drawn with different settings become different systems."""
+    candidates = [file for file in files if format_suffix(file.path) in (".eval", ".json")]
+    runs = collections.defaultdict(list)
+    for file in candidates if len(candidates) > 1 else ():
+        log = _header(file)
+        if log:
+            runs[str(log["eval"]["model"])].append((file, str(log["eval"]["task"]), _config(log)))
+    for logs in runs.values():
+        tasks = {task for _, task, _ in logs}
+        keys = [key for key in OF_SAMPLING if len({str(c.get(key)) for *_, c in logs}) > 1]
+        # Each task may have a length of its own.
+        keys += [k for k in OF_LENGTH if len({(t, str(c.get(k))) for _, t, c in logs}) > len(tasks)]
+        for file, _, config in logs:
+            file.sampling = ",".join(f"{key}={config[key]}" for key in keys if key in config)
+
+
+def _header(file: BankFile) -> Row | None:
+    if format_suffix(file.path) == ".eval":
+        with _open_archive(file) as (first, _):
+            return first if matches(first) else None
+    encoding = file.options.encoding
+    with naming_faults(file.path, encoding), open_text(file.path, encoding) as text:
+        _, first = next(json_records(text), (0, None))
+    return first if isinstance(first, dict) and matches(first) else None
+
+
+def _config(log: Row) -> Row:
+    """What a task sets is only in the plan, and overrides what the model was given."""
+    parts = log["eval"].get("model_generate_config"), (log.get("plan") or {}).get("config")
+    settings = (item for part in parts for item in (part or {}).items())
+    return {key: 1.0 * x if key == "temperature" else x for key, x in settings if x is not None}
+
+
+@contextlib.contextmanager
+def _open_archive(file: BankFile) -> Iterator[tuple[Row, Iterator[Row]]]:
     with naming_faults(file.path, "utf-8"), file.path.open("rb") as raw:
         archive = zipfile.ZipFile(raw)
 
@@ -46,7 +96,7 @@ def archive_rows(file: BankFile) -> Iterator[Row]:
                 f"{file.path} has no header.json, and so is not one of Inspect's logs."
             )
         samples = (read(n) for n in names if n.startswith("samples/") and n.endswith(".json"))
-        yield from _rows(read(headers[0]), samples, file)
+        yield read(headers[0]), samples
 
 
 def _rows(log: Row, samples: Iterable[Row], file: BankFile) -> Iterator[Row]:
@@ -55,17 +105,10 @@ def _rows(log: Row, samples: Iterable[Row], file: BankFile) -> Iterator[Row]:
     for number, sample in enumerate(samples, 1):
         file.line = number
         try:
-            row = (
-                None
-                if sample.get("error") and not sample.get("scores")
-                else _row(log, sample, file)
-            )
+            row = _row(log, sample, file)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"This is not a sample as Inspect writes them: {error!r}.") from None
-        if row:
-            yield row
-        else:
-            file.remark("a sample that ended in an error, and left out")
+        yield row
         file.line = 0
 
 
@@ -76,25 +119,38 @@ def _row(log: Row, sample: Row, file: BankFile) -> Row:
         attached = sample.get("attachments") or {}
         return attached.get(content.removeprefix("attachment://"), content)
 
-    task, asked = log["eval"]["task"], sample["input"]
+    task, model = log["eval"]["task"], log["eval"]["model"]
+    system = f"{model} ({file.sampling})" if file.sampling else model
+    names = {"system": system, "question_id": f"{task}-{sample['id']}"}
+    scores = sample.get("scores") or {}
+    if sample.get("error") and not scores:
+        file.remark("a sample that ended in an error, and left out")
+        return names | {LOST: True}
+    asked = sample["input"]
     choice = next(iter(sample.get("output", {}).get("choices", ())), {"message": {"content": ""}})
-    row = {
-        "system": log["eval"]["model"],
-        "question_id": f"{task}-{sample['id']}",
+    row = names | {
         "attempt": f"{log['eval'].get('task_id', '')} {sample['epoch']}",
         "domain": task,
-        "settings": sampling_settings(log["eval"].get("model_generate_config") or {}),
+        "settings": sampling_settings(_config(log)),
         "question": text_of(asked if isinstance(asked, str) else asked[-1]["content"]),
-        "gold": sample.get("target"),
+        "gold": _gold(sample.get("target"), scores),
         "text": text_of(choice["message"]["content"]),
         "tokens": (sample.get("output", {}).get("usage") or {}).get("output_tokens"),
         "seconds": sample.get("total_time"),
     }
-    if scores := sample.get("scores"):
+    if scores:
         row |= _judgement(scores, row["text"], file)
     if not row.get("correct"):  # a task may allow a few tokens on purpose, and the scorer knew
         row["stop_reason"] = choice.get("stop_reason")
     return row
+
+
+def _gold(target: Any, scores: Row) -> Any:
+    """The scorer `choice` wants all the letters of a target. The others take any of a list."""
+    if not target or not any(map(_CHOICE_SCORER.fullmatch, scores)):
+        return target
+    letters = re.findall(r"[^,\s]", "".join(target))
+    return ",".join(sorted(letters)).upper()
 
 
 def _judgement(scores: Row, text: str, file: BankFile) -> Row:
@@ -105,6 +161,9 @@ def _judgement(scores: Row, text: str, file: BankFile) -> Row:
             f"{name}.{key}".rstrip("."): (x, score.get("answer")) for key, x in parts.items()
         }
     value, answer = metrics[name := chosen_metric({n: x[0] for n, x in metrics.items()}, file)]
+    if value != value or value is None:  # Inspect writes NaN
+        file.remark("a sample that has no score, and left out")
+        return {LOST: True}
     if value == "P":
         file.remark("partly correct, and so counted as wrong")
     elif isinstance(value, list) or value not in _VERDICTS:

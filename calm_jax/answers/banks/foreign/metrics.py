@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from calm_jax.answers.banks.source import BankFile
-from calm_jax.answers.tasks.golds import as_gold
+from calm_jax.answers.tasks.golds import Gold, UnreadableGold, as_gold
 from calm_jax.answers.tasks.grading import grade
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
@@ -13,6 +13,9 @@ from calm_jax.text.columns import Row
 
 _CODE = re.compile(r"^\s*(?:assert\b|def check\()", re.MULTILINE)
 _OF_CODE_OR_PROSE = re.compile(r"codegen|bleu|rouge|chrf|judge|strict_acc|loose_acc", re.IGNORECASE)
+
+OF_SAMPLING = "temperature", "top_p", "top_k", "reasoning_effort"
+OF_LENGTH = "max_gen_toks", "max_tokens"
 
 
 def chosen_metric(metrics: Mapping[str, Any], file: BankFile) -> str:
@@ -27,8 +30,7 @@ def chosen_metric(metrics: Mapping[str, Any], file: BankFile) -> str:
 
 def sampling_settings(options: Mapping[str, Any]) -> str:
     """Runs that differ in these are no repeats of one system."""
-    keys = "temperature", "top_p", "top_k", "max_gen_toks", "max_tokens", "reasoning_effort"
-    return repr([options.get(key) for key in keys])
+    return repr([options.get(key) for key in (*OF_SAMPLING, *OF_LENGTH)])
 
 
 def scored_attempts(
@@ -55,10 +57,17 @@ def scored_attempts(
                 "answer to grade each one by, as with code. Give `grader` a function of your own, "
                 "or score a file that has each attempt's verdict."
             )
-        if metrics[name] == 1 and not any(grade(text, gold).correct for text in texts):
+        if metrics[name] == 1 and _all_seem_wrong(texts, gold):
             file.remark(
                 "right by the file's own metric, while none of the attempts there is by our "
                 "grader, so the figures are too low unless you give a `grader` that suits the task"
             )
     for repeat, text in enumerate(texts):
         yield common | {"attempt": f"{run} {repeat}", "text": text}
+
+
+def _all_seem_wrong(texts: list[str], gold: Gold) -> bool:
+    try:
+        return not any(grade(text, gold).correct for text in texts)
+    except UnreadableGold:  # the question is left out
+        return False

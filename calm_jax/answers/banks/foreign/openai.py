@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from calm_jax.answers.banks.columns import LOST
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
 from calm_jax.text.columns import Row
@@ -13,12 +14,15 @@ def matches(record: Row) -> bool:
 
 
 def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
+    system, failed = file.system, []
     for record in records:
         response = record.get("response")
         body: Any = response.get("body") if isinstance(response, dict) else None
         if record.get("error") or not (found := replies(body)):
             file.remark("a request that failed, and left out")
+            failed.append(record.get("custom_id"))
             continue
+        system = body.get("model") or file.system
         if not file.options.golds and "gold" not in record:
             raise InputError(
                 "A batch's output holds no right answers. Give `golds` a file with the columns "
@@ -27,14 +31,13 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
         for number, reply in enumerate(found):
             if reply["finish_reason"] == "content_filter":
                 file.remark("a request that failed, and left out")
+                failed.append(record.get("custom_id"))
                 continue
-            name = record.get("custom_id")
-            names = {"system": body.get("model") or file.system, "question_id": name}
-            yield (
-                names
-                | reply
-                | {"attempt": f"{record.get('id')} {number}", "gold": record.get("gold")}
-            )
+            names = {"system": system, "question_id": record.get("custom_id")}
+            attempt = f"{record.get('id')} {number}"
+            yield names | reply | {"attempt": attempt, "gold": record.get("gold")}
+    # A failure does not name the model, of which a batch has one.
+    yield from ({"system": system, "question_id": name, LOST: True} for name in failed)
 
 
 def replies(body: Any) -> list[Row]:
