@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     from calm_jax.train.own_loop import TrainingBatch, batches, init_model, training_loss
     from calm_jax.train.plan_api import plan_run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "errors": ["InputError"],

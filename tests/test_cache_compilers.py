@@ -4,8 +4,9 @@ import functools
 
 import jax
 import pytest
-from compilers import compile_for, needs_cuda, needs_libtpu
+from compilers import LOWERED, needs_cuda, needs_libtpu
 
+from benchmarks.chips import compile_for
 from calm_jax import PagedCache, paged_attention
 
 CHIPS = [
@@ -22,7 +23,7 @@ def compiled(chip, implementation, kv, kv_heads, group, size, dtype="bfloat16"):
     queries = jax.ShapeDtypeStruct((8, kv_heads * group, size), dtype)
     attention = functools.partial(paged_attention, implementation=implementation)
     program = compile_for(chip, attention, queries, *cache)
-    assert ("mosaic_gpu" if chip == "h100" else "tpu_custom_call") in program.as_text()
+    assert LOWERED[implementation][1] in program.as_text()
     return program
 
 
@@ -36,7 +37,18 @@ def test_every_bit_width(chip, implementation, size, kv):
 @pytest.mark.parametrize(("chip", "implementation"), CHIPS[::2])
 @pytest.mark.parametrize(
     "shape",
-    [(4, 1, 32), (16, 1, 48), (16, 1, 96), (16, 1, 160), (3, 3, 64), (3, 3, 64, "float32")],
+    [(4, 1, 32), (16, 1, 48), (16, 1, 96), (16, 1, 160), (3, 3, 64)],
 )
 def test_the_heads_of_the_presets_and_smollm2(chip, implementation, shape):
     compiled(chip, implementation, "k4v2", *shape)
+
+
+@needs_libtpu
+def test_float32_on_a_tpu():
+    compiled("v5e", "tpu", "k4v2", 3, 3, 64, "float32")
+
+
+@needs_cuda
+@pytest.mark.parametrize("card", ["a100", "l4", "b200"])
+def test_cards_without_wgmma(card):
+    compiled(card, "gpu", "k4v2", 2, 6, 128)

@@ -1,21 +1,15 @@
 """One suite for every implementation. Pallas kernels run on their platform, else interpreted."""
 
-import contextlib
 import functools
 from types import SimpleNamespace
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from codes_by_hand import bfloat16, lossless, low_bit, on_16_bits
-from compilers import LOWERED, lowers
+from compilers import FORMS, LOWERED, lowers, stand_in
 from helpers import relative_error, require_cpu_kernels
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.experimental.pallas import tpu as pltpu
 
 from calm_jax import InputError
 from calm_jax.kernels.native import library
@@ -30,43 +24,18 @@ from calm_jax.kernels.packed_matmul import (
 from calm_jax.kernels.packed_matmul.tiles import in_tiles
 
 
-@pytest.fixture(params=["reference", "xla", "cpu", "tpu", "gpu"])
-def implementation(request):
-    name = request.param
-    with contextlib.ExitStack() as stack:
-
-        def patch(*arguments):
-            stack.enter_context(mock.patch.object(*arguments))
-
-        # Several blocks along every axis, from small matrices.
-        patch(xla, "_CPU_SLAB", 2**12)
-        patch(tpu, "_MAX_OUTPUTS", 128)
-        patch(tpu, "_MAX_ROWS", 16)
-        patch(gpu, "_MAX_ROWS", 16)
-        patch(gpu, "_BLOCKS", 6)
-        if name == "cpu":
-            require_cpu_kernels()
-        elif name not in available_implementations(jnp.bfloat16):
-            params = InterpretGPUParams if name == "gpu" else pltpu.InterpretParams
-            stack.enter_context(pltpu.force_tpu_interpret_mode(params(detect_races=True)))
-            if name == "gpu" and jax.__version_info__ < (0, 11):
-                # This interpreter knows no layouts, and multiplies only plain refs.
-                patch(gpu, "_load", lambda ref: ref[...])
-                patch(plgpu, "layout_cast", lambda x, _: x)
-                patch(plgpu, "wgmma", functools.partial(through_memory, plgpu.wgmma))
-        yield name
-
-
-def through_memory(wgmma, total, left, right):
-    stored = type(right)(right.ref, right.transforms[:-1])  # before it was transposed
-    operands = left, stored[...].T
-
-    def stage(*refs):
-        for ref, operand in zip(refs, operands, strict=True):
-            ref[...] = operand
-        wgmma(total, *refs)
-
-    pl.run_scoped(stage, *(plgpu.SMEM(x.shape, x.dtype) for x in operands))
+@pytest.fixture(params=FORMS)
+def implementation(request, monkeypatch):
+    # Several blocks along every axis, from small matrices.
+    monkeypatch.setattr(xla, "_CPU_SLAB", 2**12)
+    monkeypatch.setattr(tpu, "_MAX_OUTPUTS", 128)
+    monkeypatch.setattr(tpu, "_MAX_ROWS", 16)
+    monkeypatch.setattr(gpu, "_MAX_ROWS", 16)
+    monkeypatch.setattr(gpu, "_BLOCKS", 6)
+    if request.param == "cpu":
+        require_cpu_kernels()
+    with stand_in(request.param, "packed_matmul", gpu):
+        yield request.param.replace("ptx", "gpu")
 
 
 CASES = {
@@ -121,10 +90,11 @@ def test_kernels_lower_for_their_chips(case, name):
     [
         ("cpu", "", "float32", "cpu" if library.kernels().variant else "xla"),
         ("tpu", "", "float32", "tpu"),
-        ("gpu", "8.0", "bfloat16", "xla"),
+        ("gpu", "7.5", "bfloat16", "xla"),
+        ("gpu", "8.0", "bfloat16", "gpu" if jax.__version_info__ >= (0, 11, 2) else "xla"),
         ("gpu", "9.0", "bfloat16", "gpu"),
         ("gpu", "9.0", "float32", "xla"),
-        ("gpu", "10.0", "bfloat16", "xla"),
+        ("gpu", "10.0", "bfloat16", "gpu"),
     ],
 )
 def test_choice_by_platform(platform, capability, dtype, expected):

@@ -1,40 +1,26 @@
 """One suite for every implementation. Pallas kernels run on their platform, else interpreted."""
 
-import contextlib
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compilers import LOWERED, lowers
+from compilers import FORMS, LOWERED, lowers, stand_in
 from helpers import relative_error, require_cpu_kernels
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-from jax.experimental.pallas import tpu as pltpu
 from kv_by_hand import attention_by_hand
 
 from calm_jax import InputError, PagedCache, paged_attention
-from calm_jax.kernels.energy_loss import available_implementations
 from calm_jax.kernels.paged_attention import gpu
 
 
-@pytest.fixture(params=["reference", "xla", "cpu", "tpu", "gpu"])
-def attention(request):
-    name = request.param
-    with contextlib.ExitStack() as stack:
-        if name == "cpu":
-            require_cpu_kernels()
-        elif name not in available_implementations():
-            params = InterpretGPUParams if name == "gpu" else pltpu.InterpretParams
-            stack.enter_context(pltpu.force_tpu_interpret_mode(params(detect_races=True)))
-            stack.enter_context(mock.patch.object(gpu, "_SHORTEST_RUN", 3))  # several runs
-            if name == "gpu" and jax.__version_info__ < (0, 11):
-                # This interpreter knows no register layouts, which change no value.
-                stack.enter_context(mock.patch.object(gpu, "_load", lambda ref, *_: ref[...]))
-                stack.enter_context(mock.patch.object(gpu.plgpu, "layout_cast", lambda x, _: x))
-        stack.enter_context(jax.default_matmul_precision("highest"))
-        yield jax.jit(functools.partial(paged_attention, implementation=name))
+@pytest.fixture(params=FORMS)
+def implementation(request, monkeypatch):
+    monkeypatch.setattr(gpu, "_PAGES_PER_SPLIT", 5)  # several splits, from short sequences
+    if request.param == "cpu":
+        require_cpu_kernels()
+    with stand_in(request.param, "paged_attention", gpu), jax.default_matmul_precision("highest"):
+        yield request.param.replace("ptx", "gpu")
 
 
 @functools.cache
@@ -63,9 +49,12 @@ def problem(kv, lengths, kv_heads, group, size, dtype):
         ("k3v8-r64", (1, 127), 2, 2, 48, "float32"),
         ("k2v3-tokenwise", (32, 70), 1, 1, 160, "float32"),
         ("k8v4", (100,), 1, 4, 96, "bfloat16"),
+        ("exact", (330, 40), 1, 9, 16, "bfloat16"),
     ],
 )
-def test_against_numpy(attention, kv, lengths, kv_heads, group, size, dtype):
+def test_against_numpy(implementation, kv, lengths, kv_heads, group, size, dtype):
+    dtype = "bfloat16" if implementation == "gpu" else dtype
+    attention = jax.jit(functools.partial(paged_attention, implementation=implementation))
     queries, cache, expected = problem(kv, lengths, kv_heads, group, size, jnp.dtype(dtype))
     result = attention(queries, *cache)
     assert result.dtype == dtype
@@ -100,7 +89,7 @@ def test_bad_arguments_are_named():
     for heads, implementation, message in [
         (3, None, "3 query heads .* 2 KV heads"),
         (2, "cuda", "no implementation 'cuda'"),
-        (2, "gpu", "8 divides, not 6"),
+        (2, "gpu", "16 divides, not float32 and 6"),
     ]:
         with pytest.raises(InputError, match=message):
             paged_attention(jnp.zeros((1, heads, 6)), *cache, implementation=implementation)

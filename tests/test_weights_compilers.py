@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compilers import abstract_code, abstract_weight, compile_for, device, needs_cuda, needs_libtpu
+from compilers import needs_cuda, needs_libtpu
 from flax import nnx
 
+from benchmarks.chips import abstract_code, abstract_weight, compile_for, device
 from calm_jax import BackboneConfig, TransformerConfig
 from calm_jax.core.trees import HOST_MEMORY, count_elements
 from calm_jax.kernels.packed_matmul import packed_matmul
@@ -99,3 +100,12 @@ def test_offloading_never_holds_a_third_layer_and_copies_in_the_background():
     assert memory.host_argument_size_in_bytes >= 4 * layer_bytes
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 3 * layer_bytes
     assert "copy-start" in program.as_text()
+
+
+@needs_cuda
+@pytest.mark.parametrize("card", ["a100", "l4", "b200"])
+@pytest.mark.parametrize("bits", [4, "lossless"])
+def test_cards_without_wgmma(card, bits):
+    product = functools.partial(packed_matmul, implementation="gpu")
+    x = jax.ShapeDtypeStruct((1, 4096), jnp.bfloat16)
+    assert "mosaic_gpu" in compile_for(card, product, x, abstract_code(bits, 4096, 4096)).as_text()

@@ -13,7 +13,7 @@ from calm_jax._util.progress import progress
 from calm_jax.bench.timing import compare
 from calm_jax.cache import PagedCache
 from calm_jax.kernels.paged_attention import paged_attention
-from calm_jax.kernels.paged_attention.api import available_implementations, default_implementation
+from calm_jax.kernels.paged_attention.api import available_implementations
 
 DENSE = "dense"
 
@@ -46,7 +46,7 @@ def bench_attention(
         "dtype": jnp.dtype(dtype).name,
         "shape": shape,
         "repeats": repeats,
-        "default_implementation": default_implementation(shape["head_size"]),
+        "default_implementation": available_implementations(dtype, shape["head_size"])[-1],
         "rows": rows,
     }
 
@@ -74,7 +74,7 @@ def _at_length(
             return _dense(queries, *caches[kv])
         return paged_attention(queries, *caches[kv], implementation=implementation)
 
-    tuned = [name for name in available_implementations() if name != "reference"]
+    tuned = [name for name in available_implementations(dtype, head_size) if name != "reference"]
     forms = [(DENSE, "xla"), *((kv, name) for kv in formats for name in tuned)]
     programs = {" ".join(form): functools.partial(run, *form) for form in forms}
     timed = compare(programs, (queries, caches), repeats)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from calm_jax.core.mesh import cuda_generation, is_attached, target_device
@@ -11,11 +12,12 @@ from calm_jax.kernels.native import library
 
 IMPLEMENTATIONS = {
     "attention": ("xla", "splash", "cudnn"),
+    "decoding_loop": ("xla", "graph"),
     "energy_loss": ("reference", "xla", "tpu", "gpu"),
     "packed_matmul": ("reference", "xla", "cpu", "tpu", "gpu"),
     "paged_attention": ("reference", "xla", "cpu", "tpu", "gpu"),
 }
-GPU_HEAD_MULTIPLE = 8  # lanes share a head's channels evenly
+GPU_HEAD_SIZES = range(16, 257, 16)  # whole steps of the tensor cores, in one warp's registers
 
 
 def candidate(
@@ -29,19 +31,27 @@ def candidate(
 ) -> str:
     """The best implementation that is written for `device`, by default the one in use."""
     device, dtype = device or target_device(), jnp.dtype(dtype)
-    generation, fits = cuda_generation(device), head_size % GPU_HEAD_MULTIPLE == 0
+    generation = cuda_generation(device)
+    if operation == "decoding_loop":
+        return "graph" if generation else "xla"
     if operation == "attention":
         if device.platform == "tpu":
             return "splash" if length % 128 == 0 else "xla"
-        fits &= head_size <= (256 if generation >= 9 else 128)
+        fits = head_size % 8 == 0 and head_size <= (256 if generation >= 9 else 128)
         return "cudnn" if generation >= 8 and fits and dtype == jnp.bfloat16 else "xla"
     if device.platform == "tpu":
         return "xla" if operation == "packed_matmul" and dtype == jnp.float16 else "tpu"
     if "cpu" in IMPLEMENTATIONS[operation] and library.runs_on(device):
         return "cpu"
-    if operation == "packed_matmul":  # only Hopper has `wgmma`
-        return "gpu" if generation == 9 and dtype == jnp.bfloat16 else "xla"
-    return "gpu" if generation >= 9 and fits else "xla"  # Mosaic GPU needs Hopper
+    if operation == "energy_loss":
+        return "gpu" if generation >= 9 else "xla"
+    fits = dtype == jnp.bfloat16 and head_size in GPU_HEAD_SIZES
+    return "gpu" if generation >= _oldest_generation() and fits else "xla"
+
+
+def _oldest_generation() -> int:
+    """An older Mosaic GPU emits Hopper's instructions for Ampere, and LLVM ends the process."""
+    return 8 if jax.__version_info__ >= (0, 11, 2) else 9
 
 
 def available(operation: str, device: Any = None, **facts: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 UNIT = 32
 RUN = 4  # units; the Pallas kernels take a run in each step
+STEP = RUN * UNIT  # the inputs of a run
 OCTET = 8  # inputs, whose terms `octet_sums` adds up
 
 

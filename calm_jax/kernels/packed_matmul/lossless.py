@@ -27,10 +27,10 @@ from calm_jax.kernels.packed_matmul.code import (
     sums_before,
 )
 
-_WINDOW = 7
-_SLOTS = 8
+WINDOW = 7
+SLOTS = 8
 # An escape's field is 1 to 12 for the exponents up to the base, and 13 to 15 above the window.
-_BELOW, _ABOVE = 12, 3
+BELOW, _ABOVE = 12, 3
 _SIGN_AND_FRACTION = np.uint32(0x807F0000).view(np.int32).item()
 
 
@@ -55,13 +55,13 @@ class LosslessCode:
         bases = _best_bases(exponents)
         filler = [(0, -inputs % (RUN * UNIT)), (0, 0)]
         offsets = np.pad(exponents - bases, filler, constant_values=1)
-        inside = (offsets >= 1) & (offsets <= _WINDOW)
+        inside = (offsets >= 1) & (offsets <= WINDOW)
         run, place, output = np.nonzero(~inside.reshape(-1, RUN * UNIT, outputs))
         row = run * RUN * UNIT + place
         ranks = (~inside).reshape(-1, RUN * UNIT, outputs).cumsum(1, np.uint8)[run, place, output]
-        slots = offsets[row, output] + _BELOW
-        slots = np.where(slots > _BELOW, slots - _WINDOW, slots)
-        fits = (ranks <= _SLOTS) & (slots >= 1) & (slots <= _BELOW + _ABOVE)
+        slots = offsets[row, output] + BELOW
+        slots = np.where(slots > BELOW, slots - WINDOW, slots)
+        fits = (ranks <= SLOTS) & (slots >= 1) & (slots <= BELOW + _ABOVE)
         escapes = np.zeros((len(offsets) // (RUN * UNIT), outputs), np.uint32)
         shifted = slots[fits].astype(np.uint32) << 4 * (ranks[fits] - 1)
         np.bitwise_or.at(escapes, (run[fits], output[fits]), shifted)
@@ -93,7 +93,7 @@ class LosslessCode:
         rank = unit.spread(earlier) + unit.count_ones(unit.spread(_escaped(*planes)) << (31 - k))
         slot = unit.spread(unit.line(self.escapes, RUN)) >> (4 * (rank - 1) & 31) & 15
         base = unit.spread(unit.line(self.bases, self.shape[0] // UNIT))
-        slot = jnp.where(rank <= _SLOTS, slot, 0)
+        slot = jnp.where(rank <= SLOTS, slot, 0)
         return _weight(code, slot, base, field(unit, self.fractions, 8) << 24)
 
     def octet_sums(self, x: Array) -> Array:
@@ -114,7 +114,7 @@ class LosslessCode:
 
 
 def _weight(code: Array, slot: Array, base: Array, top_byte: Array) -> Array:
-    far = slot - _BELOW + jnp.where(slot > _BELOW, _WINDOW, 0)
+    far = slot - BELOW + jnp.where(slot > BELOW, WINDOW, 0)
     exponent = base + jnp.where(code == 0, far, code)
     # The arithmetic shift leaves the sign on top and the fraction in its place.
     bits = (top_byte >> 8) & _SIGN_AND_FRACTION | exponent << 23
@@ -126,4 +126,4 @@ def _best_bases(exponents: np.ndarray) -> np.ndarray:
     outputs = exponents.shape[1]
     keys = exponents + 256 * np.arange(outputs)
     totals = np.bincount(keys.ravel(), minlength=256 * outputs).reshape(outputs, 256).cumsum(1)
-    return (totals[:, _WINDOW:] - totals[:, :-_WINDOW]).argmax(1).astype(np.int16)
+    return (totals[:, WINDOW:] - totals[:, :-WINDOW]).argmax(1).astype(np.int16)

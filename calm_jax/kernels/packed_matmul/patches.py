@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, Int, UInt16
 
 AT_ONCE = 2048  # a longer list is a multiple of this
 
+_MOST_TERMS = 2**21  # of one pass over all patches, which saves a decoding step a loop
+
 
 class Patches(NamedTuple):
     positions: Int[Array, "patches"]  # output · inputs + input, rising; then past the end
@@ -17,7 +19,10 @@ class Patches(NamedTuple):
         self, product: Float[Array, "rows size"], x: Float[Array, "rows inputs"], start: Array
     ) -> Float[Array, "rows size"]:
         """`product` has the outputs from `start` on."""
-        inputs, count = x.shape[1], min(len(self.weights), AT_ONCE)
+        rows, inputs = x.shape
+        count = len(self.weights)
+        if rows * count > _MOST_TERMS:
+            count = min(count, AT_ONCE)
 
         def patch(block: Array | int, product: Array) -> Array:
             positions, bits = (lax.dynamic_slice_in_dim(a, block * count, count) for a in self)

@@ -4,6 +4,7 @@ Outputs lie along the lanes. A row of words is broadcast over the sublanes, each
 its own field, so nothing moves between lanes.
 """
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,23 +14,61 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from calm_jax.kernels.packed_matmul.code import UNIT, Code, wide_dtype
-from calm_jax.kernels.packed_matmul.runs import STEP, Run
+from calm_jax.kernels.packed_matmul.code import RUN, STEP, UNIT, Code, wide_dtype
 
 _VMEM_BUDGET = 2 * 2**20  # for a block of the code, and again for one of x; each is held twice
 _MAX_ROWS, _MAX_OUTPUTS = 256, 512
 _SUBLANES, _LANES = 8, 128
 
 
-class _Run(Run):
+class _Run:
+    """Decodes a run from a code whose arrays are refs. It is the `Unit` that `tiles` is at."""
+
     def __init__(self, index: Array, outputs: int) -> None:
-        super().__init__(index)
         self.k = lax.broadcasted_iota(jnp.int32, (UNIT, outputs), 0)
+        self._index, self._place = index, 0
+        self._lines: dict[tuple[int, int], Array] = {}
 
-    def load(self, ref: Any, row: Array) -> Array:
-        return ref[pl.ds(row, 1), :]
+    def tiles(self, code: Code) -> Iterator[Array]:
+        """Each unit's weights. Those past the end of the matrix are zero."""
+        units = code.shape[0] // UNIT
+        for self._place in range(RUN):
+            tile = code.decode(self)
+            if 0 < units % RUN <= self._place:
+                tile = jnp.where(self.k < (units - self._unit(self._place)) * UNIT, tile, 0.0)
+            yield tile
 
-    def join(self, lines: list[Array]) -> Array:
+    def words(self, array: Any, width: int) -> Array:
+        first = self._unit(self._place) * width
+        return self._join([self._load(array, first + i) for i in range(width)])
+
+    def line(self, array: Any, span: int) -> Array:
+        return self._line(array, span, self._place)
+
+    def spread(self, line: Array) -> Array:
+        return self._join([line])
+
+    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Any]) -> Array:
+        terms = (function(*(self._line(a, 1, p) for a in arrays)) for p in range(self._place))
+        return sum(terms, self.line(arrays[0], 1) * 0)
+
+    def count_ones(self, words: Array) -> Array:
+        return lax.population_count(words)
+
+    def _unit(self, place: int) -> Array:
+        return self._index * RUN + place
+
+    def _load(self, ref: Any, row: Array) -> Array:
+        return ref[pl.ds(jnp.minimum(row, ref.shape[0] - 1), 1), :]
+
+    def _line(self, ref: Any, span: int, place: int) -> Array:
+        key = id(ref), 0 if span % RUN == 0 or ref.shape[0] == 1 else place
+        if key not in self._lines:
+            self._lines[key] = self._load(ref, lax.div(self._unit(place), span))
+        return self._lines[key]
+
+    def _join(self, lines: list[Array]) -> Array:
+        """The tile in which each line fills an equal share of the unit."""
         shape, share = (_SUBLANES, self.k.shape[1]), UNIT // len(lines)
 
         def register(first: int) -> Array:
@@ -39,9 +78,6 @@ class _Run(Run):
             return rows
 
         return jnp.concatenate([register(first) for first in range(0, UNIT, _SUBLANES)])
-
-    def count_ones(self, words: Array) -> Array:
-        return lax.population_count(words)
 
 
 def _kernel(x_ref: Any, code: Any, out_ref: Any, widened: list[Any]) -> None:

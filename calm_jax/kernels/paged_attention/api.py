@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 import chex
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from calm_jax.core.sharding import Axes, map_shards, shards
 from calm_jax.errors import InputError
-from calm_jax.kernels.dispatch import GPU_HEAD_MULTIPLE, available, candidate, choose
+from calm_jax.kernels.dispatch import GPU_HEAD_SIZES, available, choose
 from calm_jax.kernels.paged_attention import reference
 from calm_jax.kernels.paged_attention.pages import Pages, sources
 from calm_jax.kernels.paged_attention.softmax import Partial
@@ -50,15 +52,19 @@ def paged_attention(
             f"{heads} query heads of size {size} do not fit a cache with {keys.kv_heads} KV heads "
             f"of size {keys.head_size}."
         )
+    dtype = _widest_float(queries, keys, values)
     facts: Any = {
-        "dtype": queries.dtype.name,
+        "dtype": dtype.name,
         "head_size": size,
         "keys": keys.codec,
         "values": values.codec,
     }
     implementation = choose("paged_attention", implementation, **facts)
-    if implementation == "gpu" and size % GPU_HEAD_MULTIPLE:
-        raise InputError(f"The GPU kernel needs a head size that 8 divides, not {size}.")
+    if implementation == "gpu" and (dtype != jnp.bfloat16 or size not in GPU_HEAD_SIZES):
+        raise InputError(
+            "The GPU kernel needs bfloat16, and a head size up to 256 that 16 divides, not "
+            f"{dtype} and {size}. Use xla."
+        )
     if implementation == "reference":
         return reference.paged_attention(queries, keys, values, table, lengths)
 
@@ -72,13 +78,14 @@ def paged_attention(
     return map_shards(on_shard, arrays, axes, by_head)
 
 
-def available_implementations() -> list[Implementation]:
+def _widest_float(*trees: Any) -> jnp.dtype:
+    arrays = jax.tree.leaves(trees)
+    return jnp.result_type(*(x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)))
+
+
+def available_implementations(dtype: DTypeLike, head_size: int) -> list[Implementation]:
     """Those that run on the device in use, best last."""
-    return available("paged_attention")
-
-
-def default_implementation(head_size: int) -> str:
-    return candidate("paged_attention", head_size=head_size)
+    return available("paged_attention", dtype=dtype, head_size=head_size)
 
 
 def head_axis(pages: Pages) -> str | None:
@@ -103,7 +110,7 @@ def _tuned(
     pools = [(keys.pool, values.pool)]
     pools += [(keys.window_pool, values.window_pool)] if keys.window else []
     parts = [
-        module.attend(grouped, k, v, ids.clip(0, len(k.rows) - 1), counts)
+        module.attend(grouped, k, v, ids, counts)
         for (k, v), (ids, counts) in zip(pools, sources(keys, table, lengths), strict=True)
         if len(k.rows) and ids.size
     ]

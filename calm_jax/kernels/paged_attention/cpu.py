@@ -28,7 +28,7 @@ def attend(
     return Partial._make(
         call(
             queries.astype(jnp.float32),
-            table.astype(jnp.int32),
+            table.clip(0, len(keys.rows) - 1).astype(jnp.int32),
             lengths.astype(jnp.int32),
             *_arrays(keys, len(keys.rows), queries),
             *_arrays(values, len(keys.rows), queries),

@@ -1,124 +1,137 @@
-"""Paged attention as a Pallas (Mosaic GPU) kernel, for Hopper and newer.
+"""Paged attention on a GPU's tensor cores, from Ampere on.
 
-A warpgroup takes one KV head of a run of pages, and unpacks a page at a time into registers. Each
-of a page's 32 positions has an online softmax of its own, so warps never wait for each other.
-XLA merges those, and the runs, afterwards.
+A warp takes up to eight queries of one KV head, one for each quad, and a page at a time. It loads
+the page straight into registers, unpacks it there, and keeps an online softmax. A sequence's pages
+are dealt out to many warps, which never wait for each other. XLA merges their parts afterwards.
 """
 
 import functools
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from calm_jax.kernels.paged_attention.pages import (
-    PAGE,
-    Pages,
-    group_size,
-    minimum_and_step,
-    planes,
-)
+from calm_jax.kernels.paged_attention.gpu_pages import Reader, Share, count_values
+from calm_jax.kernels.paged_attention.pages import PAGE, Pages
 from calm_jax.kernels.paged_attention.softmax import MASKED, Partial
+from calm_jax.kernels.warps.instructions import add_products, of_lane, pair
+from calm_jax.kernels.warps.memory import load, load_pairs, store
+from calm_jax.kernels.warps.threads import (
+    MEMBERS,
+    QUADS,
+    WARPS,
+    Operand,
+    Register,
+    Thread,
+    launch,
+    register,
+)
 
-_WARPGROUPS = 1024  # enough to fill an H100's 132 cores several times
-_SHORTEST_RUN = 16  # pages, so that a run reads much more than it writes
-_REGISTERS = 128  # for each thread's queries and sums, which limits the query heads of a warpgroup
-_LANES = 8
-
-
-def _layout(size: int) -> Any:
-    """Each warp holds 4 positions at a time, and eight lanes share one's channels."""
-    vector = next(n for n in (4, 2, 1) if size % (_LANES * n) == 0)
-    tiles = (16, _LANES * vector), (4, _LANES * vector), (vector,)
-    return plgpu.Layout.TILED(
-        plgpu.Tiling(tiles), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
-    )
-
-
-def _load(ref: Any, layout: Any) -> Array:
-    whole = [()] if jax.__version_info__ < (0, 11) else []  # an index was required then
-    return plgpu.load(ref, *whole, layout=layout, optimized=False)
+_BLOCKS = 2 * 132  # that an H100's cores have the registers for
+# Merging more parts, or shorter ones, would take longer than they save.
+_MAX_SPLITS, _PAGES_PER_SPLIT = 32, 16
 
 
-def _spread(ref: Any, axis: int, size: int) -> Array:
-    """A vector in memory, laid along `axis` of a page and repeated along the other."""
-    return lax.broadcast_in_dim(_load(ref, _layout(size).reduce(1 - axis)), (PAGE, size), [axis])
+class _Seen(NamedTuple):
+    """An online softmax. Its scores are in units of log 2."""
+
+    peak: Register  # of the quad's query
+    total: Register  # of the quad's query, over the member's positions
+    mixed: list[list[Register]]  # for each of the quad's `values`, of the queries 2m and 2m + 1
 
 
-def _iota(axis: int, size: int) -> Array:
-    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (PAGE, size), axis), _layout(size))
+def _over_quad(combine: Callable[..., Register], x: Register, thread: Thread) -> Register:
+    for distance in 1, 2:
+        x = combine(x, of_lane(x, thread.lane ^ distance))
+    return x
 
 
-def _decode(refs: Pages, page: Array, head: Array) -> Float[Array, "32 d"]:
-    size, bits = refs.head_size, refs.codec.bits
-    columns = pl.ds(head * size, size)
-    if bits is None or refs.headers is None:
-        return _load(refs.rows.at[page, :, columns], _layout(size)).astype(jnp.float32)
-    position, parts = _iota(0, size), []
-    for first, width, lowest in planes(bits):
-        words = _spread(refs.rows.at[page, first, columns], 1, size)
-        for row in range(1, width):
-            later = _spread(refs.rows.at[page, first + row, columns], 1, size)
-            words = jnp.where(position >= row * PAGE // width, later, words)
-        shifted = lax.bitcast_convert_type(words, jnp.int32) >> (position * width & 31)
-        parts.append((shifted & 2**width - 1) << lowest)
-    if refs.codec.by_channel:
-        headers = _spread(refs.headers.at[page, 0, columns], 1, size)
-    else:
-        group = group_size(size)
-        starts = ((head * (size // group) + i) * PAGE for i in range(size // group))
-        headers, *rest = (
-            _spread(refs.headers.at[page, 0, pl.ds(s, PAGE)], 0, size) for s in starts
+def _scores(query: list[Register], keys: list[list[Register]]) -> list[Register]:
+    """Of the quad's query with the member's eight positions."""
+    left: list[Sequence[Operand]] = [query, [0] * len(query)]
+    sums = [add_products([[0.0, 0.0]] * 2, left, key)[0] for key in keys]
+    return [own[quad] for quad in range(2) for own in sums]
+
+
+def _update(
+    seen: _Seen, scores: list[Register], values: list[list[Register]], thread: Thread
+) -> _Seen:
+    peak = _over_quad(jnp.maximum, functools.reduce(jnp.maximum, scores, seen.peak), thread)
+    kept = jnp.exp2(seen.peak - peak)
+    weights = [jnp.exp2(score - peak) for score in scores]
+    factors = [of_lane(kept, (2 * thread.member + i) * MEMBERS) for i in range(2)]
+    mixed = [[x * factor for x, factor in zip(two, factors, strict=True)] for two in seen.mixed]
+    octet = [pair(weights[j], weights[j + 4]) for j in range(4)]
+    return _Seen(peak, sum(weights, kept * seen.total), add_products(mixed, values, octet))
+
+
+def _store(out: Partial, at: tuple[Array, ...], seen: _Seen, share: Share, thread: Thread) -> None:
+    """`at` ends with the warp's first query."""
+    *place, first = at
+    group = out.mixed.shape[-2]
+    query = first + thread.quad
+    speaks = (query < group) & (thread.member == 0)
+    total = _over_quad(jnp.add, seen.total, thread)
+    store(out.peak, (*place, query, 0), [seen.peak * math.log(2)], where=speaks)
+    store(out.total, (*place, query, 0), [total], where=speaks)
+    for i in range(2):
+        query = first + 2 * thread.member + i
+        runs = share.runs_of([two[i] for two in seen.mixed])
+        for step, numbers in zip(share.steps, runs, strict=True):
+            store(out.mixed, (*place, query, share.first), numbers, [step], where=query < group)
+
+
+def _kernel(inputs: Any, out: Partial, *, row: Array, split: Array, team: Array) -> None:
+    queries, keys, values, table, lengths = inputs
+    parts, _, kv_heads, group, size = out.mixed.shape
+    thread, length = Thread.each(), lengths[row]
+    head, first_query = lax.rem(team, kv_heads), lax.div(team, kv_heads) * QUADS
+    part = split * WARPS + thread.warp
+    pages = jnp.clip(lax.div(length + PAGE - 1, PAGE), 0, table.shape[1])
+    key_share = Share.of(keys, thread.member, MEMBERS)
+    value_share = Share.of(values, thread.quad, QUADS)
+
+    query = []
+    at = row, head, jnp.minimum(first_query + thread.quad, group - 1), key_share.first
+    for step in key_share.steps:
+        query += load_pairs(queries, at, key_share.length, [step])
+
+    def readers(page: Register) -> tuple[Reader, Reader]:
+        return (
+            Reader(keys, page, head, key_share, thread),
+            Reader(values, page, head, value_share, thread),
         )
-        for i, later in enumerate(rest, 1):
-            headers = jnp.where(_iota(1, size) >= i * group, later, headers)
-    minimum, step = minimum_and_step(headers)
-    return minimum + sum(parts[1:], parts[0]).astype(jnp.float32) * step
 
+    def look_up(number: Register) -> Register:
+        """A warp that has run out of pages takes the last one again, and sees none of it."""
+        [page] = load(table, (row, jnp.maximum(jnp.minimum(number, pages - 1), 0)), 1)
+        page = jnp.clip(page, 0, keys.rows.shape[0] - 1)
+        for reader in readers(page):
+            reader.prefetch()
+        return page
 
-def _kernel(*refs: Any, structure: Any, at_once: int, run: int) -> None:
-    *inputs, peak_ref, total_ref, mixed_ref = refs
-    queries_ref, keys, values, table_ref, lengths_ref = structure.unflatten(inputs)
-    _, heads, size = queries_ref.shape
-    runs, teams, tile = peak_ref.shape[2], heads // at_once, lax.axis_index("tile")
-    # Neighbouring blocks read the same pages, and so share the L2 cache.
-    team, rest = lax.rem(tile, teams), lax.div(tile, teams)
-    row, own_run = lax.div(rest, runs), lax.rem(rest, runs)
-    members = [team * at_once + i for i in range(at_once)]
-    head, length = lax.div(team * at_once, heads // keys.kv_heads), lengths_ref[row]
-    queries = [_spread(queries_ref.at[row, member], 1, size) for member in members]
-    layout = _layout(size)
+    def read(turn: Array, state: tuple[Register, _Seen]) -> tuple[Register, _Seen]:
+        (page, seen), number = state, turn * parts + part
+        next_page = look_up(number + parts)
+        key_reader, value_reader = readers(page)
+        visible = jnp.where(number < pages, length - number * PAGE, 0) - 8 * thread.member
+        factor = size**-0.5 / math.log(2)
+        scores = enumerate(_scores(query, key_reader.keys()))
+        masked = [jnp.where(j < visible, score * factor, -jnp.inf) for j, score in scores]
+        return next_page, _update(seen, masked, value_reader.values(), thread)
 
-    def wide(x: Array) -> Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(x, (PAGE, size), [0]), layout)
-
-    def read(at: Array, seen: list[Partial]) -> list[Partial]:
-        page = table_ref[row, at]
-        k, v = _decode(keys, page, head), _decode(values, page, head)
-        visible = jnp.max(_iota(0, size), axis=1) < length - at * PAGE
-
-        def update(query: Array, old: Partial) -> Partial:
-            scores = jnp.where(visible, jnp.sum(query * k, axis=1), MASKED)
-            peak = jnp.maximum(old.peak, scores)
-            kept, weights = jnp.exp(old.peak - peak), jnp.where(visible, jnp.exp(scores - peak), 0)
-            return Partial(
-                peak, kept * old.total + weights, wide(kept) * old.mixed + wide(weights) * v
-            )
-
-        return list(map(update, queries, seen))
-
-    zeros = plgpu.layout_cast(jnp.zeros(PAGE, jnp.float32), layout.reduce(1))
-    nothing = Partial(zeros + MASKED, zeros, wide(zeros))
-    end = jnp.minimum((own_run + 1) * run, lax.div(length + PAGE - 1, PAGE))
-    seen = lax.fori_loop(own_run * run, end, read, [nothing] * at_once)
-    for member, (peak, total, mixed) in zip(members, seen, strict=True):
-        # A warp must store whole 32-byte sectors, which its four numbers alone do not fill.
-        for ref, result in (peak_ref, wide(peak)), (total_ref, wide(total)), (mixed_ref, mixed):
-            ref[row, member, own_run] = result
+    zero = register(0.0)
+    nothing = _Seen(
+        register(MASKED), zero, [[zero, zero] for _ in range(count_values(values, value_share))]
+    )
+    turns = lax.div(pages - split * WARPS + parts - 1, parts)
+    _, seen = lax.fori_loop(0, turns, read, (look_up(part), nothing))
+    _store(out, (part, row, head, first_query), seen, value_share, thread)
 
 
 def attend(
@@ -129,21 +142,22 @@ def attend(
     lengths: Int[Array, "batch"],
 ) -> Partial:
     batch, kv_heads, group, size = queries.shape
-    fitting = max(_REGISTERS * _LANES // (3 * size), 1)
-    at_once = max(n for n in range(1, fitting + 1) if group % n == 0)
-    teams = batch * kv_heads * group // at_once
-    run = max(pl.cdiv(table.shape[1] * teams, _WARPGROUPS), _SHORTEST_RUN)
-    runs = pl.cdiv(table.shape[1], run)
-    scaled = queries.astype(jnp.float32).reshape(batch, -1, size) * size**-0.5
-    inputs, structure = jax.tree.flatten((scaled, keys, values, table, lengths))
-    results = plgpu.kernel(
-        functools.partial(_kernel, structure=structure, at_once=at_once, run=run),
-        out_type=[jax.ShapeDtypeStruct((*scaled.shape[:2], runs, PAGE, size), jnp.float32)] * 3,
-        grid=(teams * runs,),
-        grid_names=("tile",),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-    )(*inputs)
-    peaks, totals, mixed = (x.reshape(batch, kv_heads, group, -1, size) for x in results)
-    peak = peaks[..., :1].max(3)
-    shares = jnp.exp(peaks[..., :1] - peak[..., None])
-    return Partial(peak, (shares * totals[..., :1]).sum(3), (shares * mixed).sum(3))
+    teams = kv_heads * pl.cdiv(group, QUADS)
+    most = min(table.shape[1] // _PAGES_PER_SPLIT, _MAX_SPLITS)
+    splits = max(min(_BLOCKS // (batch * teams), most), 1)
+
+    def parts_of(width: int) -> Any:
+        return jax.ShapeDtypeStruct((splits * WARPS, batch, kv_heads, group, width), jnp.float32)
+
+    parts = launch(
+        _kernel,
+        (queries, keys, values, table, lengths),
+        Partial(parts_of(1), parts_of(1), parts_of(size)),
+        name="paged_attention",
+        row=batch,
+        split=splits,
+        team=teams,
+    )
+    if splits > WARPS:  # in two stages, each of which has few terms
+        parts = jax.tree.map(lambda x: x.reshape(WARPS, splits, *x.shape[1:]), parts).merged()
+    return parts.merged()

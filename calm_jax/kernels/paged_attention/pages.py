@@ -21,7 +21,7 @@ BITS = 2, 3, 4, 8
 
 # A header read as a float32 is the minimum. Its lowest 14 bits are also the step, as a bfloat16
 # between 2⁻⁶³ and 2⁶⁵. A constant group needs no step, so its header is the constant, whole.
-_STEP_BITS, _STEP_BIAS = 14, 64 << 7
+STEP_BITS, STEP_BIAS = 14, 64 << 7
 
 
 class Codec(NamedTuple):
@@ -40,7 +40,7 @@ def planes(bits: int) -> Iterator[tuple[int, int, int]]:
 
 
 def minimum_and_step(headers: UInt32[Array, "..."]) -> tuple[Array, Array]:
-    step = ((headers & (2**_STEP_BITS - 1)) + _STEP_BIAS) << 16
+    step = ((headers & (2**STEP_BITS - 1)) + STEP_BIAS) << 16
     return tuple(lax.bitcast_convert_type(word, jnp.float32) for word in (headers, step))  # type: ignore[return-value]
 
 
@@ -52,8 +52,8 @@ def quantize(x: Float[Array, "..."], bits: int, axis: int) -> tuple[Array, Array
         lax.bitcast_convert_type(y, jnp.uint32) for y in (low, (high - low) / top)
     )
     # The step is rounded up, so that the top code reaches the maximum.
-    step = jnp.clip((step_word + 0xFFFF) >> 16, _STEP_BIAS, _STEP_BIAS + 2**_STEP_BITS - 1)
-    headers = low_word >> _STEP_BITS << _STEP_BITS | step - _STEP_BIAS
+    step = jnp.clip((step_word + 0xFFFF) >> 16, STEP_BIAS, STEP_BIAS + 2**STEP_BITS - 1)
+    headers = low_word >> STEP_BITS << STEP_BITS | step - STEP_BIAS
     headers = jnp.where(high == low, low_word, headers)
     minimum, step = minimum_and_step(headers)
     return jnp.clip(jnp.round((x - minimum) / step), 0, top).astype(jnp.uint32), headers

@@ -28,7 +28,8 @@ def paged_attention(
     table: Int[Array, "batch pages"],
     lengths: Int[Array, "batch"],
 ) -> Float[Array, "batch heads d"]:
-    k, v = (_expand(pages, table, lengths, queries) for pages in (keys, values))
+    wide = queries.astype(jnp.promote_types(queries.dtype, jnp.float32))
+    k, v = (_expand(pages, table, lengths, wide) for pages in (keys, values))
     visible = jnp.arange(k.shape[1]) < lengths[:, None]
-    mixed = jax.nn.dot_product_attention(queries[:, None], k, v, mask=visible[:, None, None])
-    return jnp.where(lengths[:, None, None] > 0, mixed[:, 0], 0)
+    mixed = jax.nn.dot_product_attention(wide[:, None], k, v, mask=visible[:, None, None])
+    return jnp.where(lengths[:, None, None] > 0, mixed[:, 0], 0).astype(queries.dtype)

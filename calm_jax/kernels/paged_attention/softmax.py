@@ -27,6 +27,16 @@ class Partial(NamedTuple):
         total = ours * self.total + theirs * other.total
         return type(self)(peak, total, ours * self.mixed + theirs * other.mixed)
 
+    def merged(self) -> Self:
+        """A few parts, along a leading axis. Unlike a reduction, this needs no GPU kernel."""
+        peak = functools.reduce(jnp.maximum, self.peak)
+        shares = [jnp.exp(own - peak) for own in self.peak]
+
+        def weighted(parts: Array) -> Array:
+            return functools.reduce(jnp.add, map(jnp.multiply, shares, parts))
+
+        return type(self)(peak, weighted(self.total), weighted(self.mixed))
+
     def result(self) -> Array:
         """Zero where there was no position."""
         return self.mixed / jnp.maximum(self.total, 1)

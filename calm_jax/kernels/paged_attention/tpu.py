@@ -114,6 +114,7 @@ def attend(
     lengths: Int[Array, "batch"],
 ) -> Partial:
     batch, kv_heads, group, size = queries.shape
+    table = table.clip(0, len(keys.rows) - 1)
     own_head = jnp.eye(kv_heads, dtype=bool)[:, None, :, None]
     spread = jnp.where(own_head, queries[:, :, :, None], 0).reshape(batch, kv_heads * group, -1)
 
