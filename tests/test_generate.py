@@ -8,7 +8,7 @@ import pytest
 from helpers import random_calm, reference
 from scipy import stats
 
-from calm_jax import InputError, Tokenizer, generate
+from calm_jax import InputError, Tokenizer, generate, init_model, preset
 from calm_jax.cache import ExactCache
 
 
@@ -174,3 +174,12 @@ def test_a_prompt_beyond_the_context_is_refused(tokenizer):
     result = generate(model, tokenizer, words(*[1] * 204, 7), max_new_tokens=5, truncate=True)
     assert result.outputs[0].tokens == [8, 9, 10, 11, 12]
     assert result.cache_bytes == 2 * (2 * 32 * 4 + 4) + 4  # 49 blocks take two pages
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_p": 0.9, "top_k": 50}])
+def test_rows_that_the_tokenizer_lacks_are_never_drawn(tokenizer, settings):
+    sizes = {"layers": 1, "width": 16, "feed_forward": 16, "heads": 2, "kv_heads": 2}
+    model = init_model(preset("tiny-transformer", vocab_size=8 * tokenizer.vocab_size, **sizes))
+    prompts = [words(i) for i in range(5, 13)]
+    result = generate(model, tokenizer, prompts, max_new_tokens=8, **settings)
+    assert max(max(output.tokens, default=0) for output in result.outputs) < tokenizer.vocab_size

@@ -137,12 +137,29 @@ class Logits:
         ({"temperature": 0.5, "min_p": 0.3}, [0, 0.16, 0, 0.0625, 0]),
         ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
         ({"temperature": 0.5, "top_k": 4, "top_p": 0.8}, [0, 0.16, 0, 0.0625, 0]),
+        ({"top_p": 0.45}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_p": 0.9, "min_p": 0.55}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_p": 0.8, "min_p": 0.3}, [0, 0.4, 0, 0.25, 0.2]),
     ],
 )
 def test_sampling_from_logits(options, weights):
     logits = jnp.log(jnp.array([0.1, 0.4, 0.05, 0.25, 0.2])) + 30
     tokens = repeat(lambda key: Sampler(**options)(Logits(), logits, key)).value[:, 0]
     assert fits(np.bincount(tokens, minlength=5), np.array(weights) / np.sum(weights))
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.003, 0.05, 0.3, 0.95])
+@pytest.mark.parametrize("spread", [0.1, 2])
+def test_top_p_draws_from_what_a_sort_would_keep(top_p, spread):
+    logits = spread * np.random.default_rng(0).normal(size=300).astype(np.float32)
+    p = np.exp(np.float64(logits)) / np.exp(np.float64(logits)).sum()
+    order = np.argsort(-p)
+    p[order[np.cumsum(p[order]) - p[order] >= top_p]] = 0
+    keys = jax.random.split(jax.random.key(0), 4000)
+    draw = jax.vmap(lambda key: Sampler(top_p=top_p)(Logits(), jnp.asarray(logits), key).value[0])
+    counts = np.bincount(jax.jit(draw)(keys), minlength=len(p))
+    assert not counts[p == 0].any()
+    assert np.count_nonzero(p) == 1 or fits(counts, p / p.sum())
 
 
 def test_temperatures_that_cannot_be_met_are_refused():

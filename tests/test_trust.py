@@ -3,15 +3,17 @@
 import sys
 import time
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import losses
+from helpers import losses, random_calm, reference
 
 import calm_jax
-from calm_jax.kernels import dispatch, trust
+from calm_jax.decode import batch
+from calm_jax.kernels import dispatch, graphs, trust
 from calm_jax.kernels.energy_loss import xla
 
 
@@ -104,3 +106,55 @@ def test_doctor_reports_the_fault(calm, install):
     result = calm("doctor")
     assert not result["ok"] and result["kernels"]["energy_loss"] == "xla"
     assert [check["name"] for check in result["checks"] if check["fault"]] == ["energy_loss"]
+
+
+@pytest.fixture
+def graph(monkeypatch, tmp_path):
+    """A CPU takes the options of a CUDA graph, and does nothing with them."""
+
+    def candidate(operation, *arguments, real=dispatch.candidate, **facts):
+        return "graph" if operation == "decoding_loop" else real(operation, *arguments, **facts)
+
+    monkeypatch.setattr(dispatch, "candidate", candidate)
+    monkeypatch.setattr(trust, "_seconds", lambda *_: 1.0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    trust.passes.cache_clear()
+    yield
+    trust.passes.cache_clear()
+
+
+def generated():
+    tokenizer = calm_jax.Tokenizer.open(reference("energy-k2-gqa") / "calm")
+    result = calm_jax.generate(random_calm(vocab_size=96), tokenizer, "w5 w6", max_new_tokens=12)
+    return result.outputs[0].tokens
+
+
+@pytest.fixture(scope="module")
+def plain_tokens():
+    return generated()
+
+
+def test_a_graph_that_passes_its_trial_is_the_default(plain_tokens, graph):
+    assert batch.compiler_options(None) == graphs.COMPILER_OPTIONS
+    assert generated() == plain_tokens
+
+
+def test_options_that_the_compiler_refuses_give_way(plain_tokens, graph, monkeypatch, capsys):
+    monkeypatch.setitem(graphs.COMPILER_OPTIONS, "xla_gpu_no_such_option", True)
+    assert generated() == plain_tokens
+    assert "does not run" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_graph_that_fails_only_on_the_real_program_gives_way(plain_tokens, graph, capsys):
+    compile_ = jax.stages.Lowered.compile
+
+    def failing(model, state, *_):
+        jax.tree.map(lambda array: array.delete(), state)
+        raise jax.errors.JaxRuntimeError("CUDA_ERROR_NOT_SUPPORTED")
+
+    def compile_badly(lowered, options=None):
+        return failing if options == graphs.COMPILER_OPTIONS else compile_(lowered, options)
+
+    with mock.patch.object(jax.stages.Lowered, "compile", compile_badly):
+        assert generated() == plain_tokens
+    assert "CUDA_ERROR_NOT_SUPPORTED" in capsys.readouterr().err

@@ -72,3 +72,5 @@ def _cases(dtype: str) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "packed_matmul", {"dtype": dtype, "bits": bits}
     for keys, values in (Codec(), Codec()), (Codec(4, by_channel=True), Codec(2)):
         yield "paged_attention", {"dtype": dtype, "head_size": 64, "keys": keys, "values": values}
+    if dispatch.candidate("decoding_loop") != "xla":
+        yield "decoding_loop", {"dtype": dtype}

@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from calm_jax._util.progress import warn
 from calm_jax.cache.allocator import Copy, pages_for
 from calm_jax.cache.ledger import PROMPT, Ledger
 from calm_jax.cache.paged import NO_PAGE
 from calm_jax.cache.size import CacheCapacity, CacheShape, show_bytes
-from calm_jax.core.mesh import device_memory
+from calm_jax.core.mesh import device_memory, is_attached, target_device
 from calm_jax.core.sharding import shards
 from calm_jax.core.trees import Flat, resident_bytes
-from calm_jax.core.types import exact_products
+from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.decode import loop
 from calm_jax.errors import InputError
+from calm_jax.kernels import graphs
+from calm_jax.kernels.dispatch import choose
 from calm_jax.models.base import LanguageModel
 
 _SMALL_MODEL = 2**24  # bytes
@@ -62,9 +65,12 @@ def _bucket(length: int) -> int:
 
 
 def compiler_options(model: LanguageModel) -> dict[str, Any]:
-    """XLA:CPU makes one function, on one thread, of a loop that it mistakes for a small one."""
-    if jax.default_backend() != "cpu" or resident_bytes(model) < _SMALL_MODEL:
+    """For a loop that decodes with `model`."""
+    if choose("decoding_loop", dtype=compute_dtype().name) == "graph":
+        return graphs.COMPILER_OPTIONS
+    if target_device().platform != "cpu" or resident_bytes(model) < _SMALL_MODEL:
         return {}
+    # XLA:CPU makes one function, on one thread, of a loop that it mistakes for a small one.
     return {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
 
 
@@ -111,7 +117,8 @@ class Batch:
         self.running: dict[int, Attempt] = {}
         self.prompt: tuple[int, ...] | None = None
         self.seconds = self.prompt_seconds = 0.0
-        self._state = _empty_state(self._flat, shape=shape, room=room)
+        self._empty_state = functools.partial(_empty_state, self._flat, shape=shape, room=room)
+        self._state = self._empty_state()
         with exact_products(shape.dtype):
             self._compile(set(map(_bucket, prompt_lengths)), forks)
 
@@ -128,17 +135,30 @@ class Batch:
         )
         nobody = np.zeros(self.room.slots, bool), self.no_copies()
         self._begin = _begin.lower(self._state, self._start, *nobody, self._slots().rings).compile()
-        arguments = self._flat, self._state, self._slots(), 0, False
-        self._decode = _decode.lower(*arguments, rules=self._rules).compile(
-            compiler_options(self._model)
-        )
-
+        self._decode = self._compile_decode()
         self.programs = [*self._prefills.values(), self._begin, self._decode]
         if forks:
             sources = np.arange(self.room.slots, dtype=np.int32)
             arrays = self._state, sources, self.no_copies(), self._slots().rings
             self._branch = _branch.lower(*arrays).compile()
             self.programs.append(self._branch)
+
+    def _compile_decode(self) -> jax.stages.Compiled:
+        no_steps = self._slots(), 0, False
+        lowered = _decode.lower(self._flat, self._state, *no_steps, rules=self._rules)
+        options = compiler_options(self._model)
+        if options != graphs.COMPILER_OPTIONS or not is_attached(target_device()):
+            return lowered.compile(options)
+        try:
+            # The first call records the graph, which may hold operations that its trial lacked.
+            program = lowered.compile(options)
+            self._state, *_ = jax.block_until_ready(program(self._flat, self._state, *no_steps))
+        except jax.errors.JaxRuntimeError as failure:
+            program = lowered.compile()
+            del self._state  # the failed call may have used it up
+            self._state = self._empty_state()
+            warn(f"The host drives each step, since a CUDA graph failed: {failure!s:.200}")
+        return program
 
     @property
     def arrays(self) -> Any:

@@ -1,11 +1,13 @@
 """The generation loop, as pure functions of a model, a pool of pages, token arrays and keys."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
@@ -16,6 +18,7 @@ from calm_jax.cache.paged import NO_PAGE, Pool, Unsealed, paginate, seal, sharde
 from calm_jax.cache.size import CacheCapacity, CacheShape
 from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import constrain, shards, split_batch
+from calm_jax.core.trees import count_elements
 from calm_jax.decode.sampler import Sampler
 from calm_jax.kernels.paged_attention.pages import PAGE, Pages
 from calm_jax.models import LanguageModel
@@ -31,6 +34,7 @@ class LoopRules(NamedTuple):
 
     sampler: Sampler
     stops: tuple[int, ...]  # tokens that end a sequence
+    known_tokens: int | None = None  # the tokenizer's, which may be fewer than the model's
 
 
 class State(NamedTuple):
@@ -183,6 +187,48 @@ def _each_slot(function: Callable[[Any], Any], rows: tuple[Array, Array]) -> Any
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], drawn)
 
 
+class _Progress(NamedTuple):
+    """What `decode` carries from a step to the next."""
+
+    state: State
+    draws: Float[Array, "slots steps fields"]  # in one array, which one GPU kernel writes
+    counts: Int[Array, "slots"]
+    active: Bool[Array, "slots"]
+    step: Int[Array, ""]
+    goes_on: Bool[Array, ""]
+
+
+def _as_fields(sample: Any) -> Float[Array, "fields"]:
+    """In float32, which holds every token and count exactly."""
+    return jnp.concatenate([x.ravel().astype(jnp.float32) for x in jax.tree.leaves(sample)])
+
+
+def _from_fields(fields: Float[Array, "slots steps fields"], like: Any) -> Any:
+    """`like` has the shapes of one sample."""
+    shapes, structure = jax.tree.flatten(like)
+    ends = np.cumsum([x.size for x in shapes])
+    parts = zip(jnp.split(fields, ends[:-1], -1), shapes, strict=True)
+    leaves = [part.reshape(*fields.shape[:-1], *x.shape).astype(x.dtype) for part, x in parts]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _extend(
+    model: LanguageModel, state: State, slots: Slots, lengths: Array, blocks: Int[Array, "slots k"]
+) -> State:
+    """Reads a block into each slot. One whose length is −1 writes nothing and sees nothing."""
+    count, table, rings = len(lengths), slots.table, slots.rings
+    if count == 1 and target_device().platform == "gpu":
+        # XLA:GPU takes a third more kernels for a single row, and an idle one costs nothing.
+        table, rings, blocks = jax.tree.map(lambda x: x.repeat(2, 0), (table, rings, blocks))
+        lengths = jnp.append(lengths, -1)
+    if rings is not None:
+        rings = jnp.where(lengths[:, None] < 0, NO_PAGE, rings)
+    caches = tuple(Unsealed(*_with_rings(pool, rings), table, lengths) for pool in state.pools)
+    hidden, caches = extend_apart(model, caches, blocks)
+    pools = tuple(_with_rings(cache[:2], None) for cache in caches)
+    return _placed(State(pools, hidden[:count, 0]))
+
+
 def decode(
     model: LanguageModel,
     state: State,
@@ -201,45 +247,42 @@ def decode(
 
     def draw(hidden: Array, step: Array | int) -> Any:
         step_keys = jax.vmap(jax.random.fold_in)(keys, slots.drawn + step)
-        return _each_slot(lambda both: rules.sampler(model, *both), (hidden, step_keys))
+        sample = functools.partial(rules.sampler, model, known_tokens=rules.known_tokens)
+        return _each_slot(lambda both: sample(*both), (hidden, step_keys))
 
-    def turn(carry: Any) -> Any:
-        state, draws, counts, active, step = carry
+    def turn(before: _Progress) -> _Progress:
+        state, step = before.state, before.step
         new = draw(state.hidden, step)
         if slots.forced is not None:
             forced = slots.forced[:, step, None]
             new = new._replace(value=jnp.where(forced < 0, new.value, forced))
-        going = (
-            active & (step + 1 < slots.left) & ~jnp.isin(new.value, jnp.array(rules.stops)).any(-1)
-        )
-        table, rings = jax.tree.map(
-            lambda pages: jnp.where(going[:, None], pages, NO_PAGE), (slots.table, slots.rings)
-        )
-        lengths = jnp.where(going, slots.lengths + step, 0)
+        stops = jnp.isin(new.value, jnp.array(rules.stops)).any(-1)
+        going = before.active & (step + 1 < slots.left) & ~stops
+        lengths = jnp.where(going, slots.lengths + step, -1)
 
         def extend(_: Array, state: State) -> State:
-            caches = tuple(
-                Unsealed(*_with_rings(pool, rings), table, lengths) for pool in state.pools
-            )
-            hidden, caches = extend_apart(model, caches, new.value)
-            return _placed(
-                State(tuple(_with_rings(cache[:2], None) for cache in caches), hidden[:, 0])
-            )
+            return _extend(model, state, slots, lengths, new.value)
 
-        # A loop of one turn or none, since a conditional would copy the pool.
-        state = lax.fori_loop(0, going.any().astype(jnp.int32), extend, state)
-        draws = jax.tree.map(lambda all_, x: all_.at[:, step].set(x), draws, new)
-        return state, draws, counts + active, going, step + 1
+        if target_device().platform == "gpu":
+            # Asking whether any slot goes on would cost every step more than it saves the last.
+            state = extend(step, state)
+        else:  # a loop of one turn or none, since a conditional would copy the pool
+            state = lax.fori_loop(0, going.any().astype(jnp.int32), extend, state)
+        fields = jax.vmap(_as_fields)(new)
+        draws = lax.dynamic_update_index_in_dim(before.draws, fields, step, 1)
+        gives_way = others_wait & (going != busy).any()
+        goes_on = (step + 1 < steps) & going.any() & ~gives_way
+        return _Progress(state, draws, before.counts + before.active, going, step + 1, goes_on)
 
-    def goes_on(carry: Any) -> Array:
-        *_, active, step = carry
-        return (step < steps) & active.any() & ~(others_wait & (active != busy).any())
-
-    draws = jax.tree.map(
-        lambda x: jnp.zeros((len(busy), MAX_STEPS, *x.shape[1:]), x.dtype),
-        jax.eval_shape(draw, state.hidden, 0),
+    like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], draw(state.hidden, 0)))
+    first = _Progress(
+        state._replace(pools=tuple(_sealed(pool, slots) for pool in state.pools)),
+        draws=jnp.zeros((len(busy), MAX_STEPS, count_elements(like)), jnp.float32),
+        counts=jnp.zeros_like(slots.left),
+        active=busy,
+        step=jnp.int32(0),
+        goes_on=(steps > 0) & busy.any(),
     )
-    state = state._replace(pools=tuple(_sealed(pool, slots) for pool in state.pools))
-    first = state, draws, jnp.zeros_like(slots.left), busy, 0
-    state, draws, counts, *_ = lax.while_loop(goes_on, turn, first)
-    return _placed(state), jax.tree.map(constrain, draws), constrain(counts)
+    last = lax.while_loop(lambda progress: progress.goes_on, turn, first)
+    samples = _from_fields(last.draws, like)
+    return _placed(last.state), jax.tree.map(constrain, samples), constrain(last.counts)

@@ -80,7 +80,8 @@ class Prompts(Sequence[EncodedPrompt]):
         )
         draw: Any = sampler if agreement_draws is None else Observer(sampler, agreement_draws)
         ends = tokenizer.ids_containing(stop) if stop_early else ()
-        self.rules = LoopRules(draw, (*tokenizer.stops, *ends))
+        known_tokens = tokenizer.rows_needed(model.block_size)
+        self.rules = LoopRules(draw, (*tokenizer.stops, *ends), known_tokens)
         self._budget = thinking_budget
         if thinking_budget is not None and (
             model.block_size > 1 or thinking_budget >= max_new_tokens

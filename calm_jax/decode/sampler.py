@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from calm_jax.core.random import weighted_choice
 from calm_jax.decode import by_token
 from calm_jax.decode.counting import Sample, order
+from calm_jax.decode.nucleus import choose_in_nucleus, total_weight, weight_above
 from calm_jax.decode.semantic import Neighbours, with_neighbours
 from calm_jax.decode.temperature import batch_with, by_counts, exact_with, sample_batch_lazily
 from calm_jax.errors import InputError
@@ -24,6 +25,12 @@ MAX_CANDIDATES, MAX_NEIGHBOURS = 2**16, 256
 _CANDIDATES, _EXACT_BUDGET, _EXACT_CHUNK = 200, 4096, 32
 _SEMANTIC_TOP_K = 20
 _COLDEST = 1e-30  # dividing by a lower temperature would overflow
+
+
+def _only_first(count: int | None, logits: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
+    if count is None or count >= len(logits):
+        return logits
+    return jnp.where(jnp.arange(len(logits)) < count, logits, -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,21 +113,31 @@ class Sampler:
             return 1
         return _EXACT_CHUNK if self.exact else self.budget
 
-    def __call__(self, model: Any, hidden: Float[Array, "width"], key: PRNGKeyArray) -> Sample:
+    def __call__(
+        self,
+        model: Any,
+        hidden: Float[Array, "width"],
+        key: PRNGKeyArray,
+        known_tokens: int | None = None,
+    ) -> Sample:
+        """Logits past the `known_tokens` are left out. They round an output matrix up in size."""
         if isinstance(model, HasLogits):
-            return self._token_by_token(model, hidden, key)
+            return self._token_by_token(model, hidden, key, known_tokens)
         if self.by_token and has_first_logits(model) and (self.temperature < 1 or self._truncates):
             token_key, rest_key = jax.random.split(key)
-            first = self._from_logits(model.first_logits(hidden), token_key)
+            logits = _only_first(known_tokens, model.first_logits(hidden))
+            first = self._from_logits(logits, token_key)
             lazy = functools.partial(model.draw_lazily_after, hidden, first)
             settings = self.temperature, self.draws_at_once(model), model.block_size
             return by_token.sample_lazily(lazy, rest_key, *settings, first)
         return self._from_draws(model, hidden, key)
 
-    def _token_by_token(self, model: Any, hidden: Array, key: PRNGKeyArray) -> Sample:
+    def _token_by_token(
+        self, model: Any, hidden: Array, key: PRNGKeyArray, known_tokens: int | None
+    ) -> Sample:
         tokens, fell_back = list[Array](), jnp.bool(False)
         for own_key in jax.random.split(key, model.block_size) if model.block_size > 1 else [key]:
-            logits = model.logits(hidden, *tokens)
+            logits = _only_first(known_tokens, model.logits(hidden, *tokens))
             if self.semantic:
                 token, was_plain = self._semantically(logits, model.neighbours, own_key)
                 fell_back |= was_plain
@@ -152,10 +169,11 @@ class Sampler:
         weights = jnp.exp((logits - logits.max()) / self.temperature)
         if self.top_k and self.top_k < len(weights):
             weights = jnp.where(logits >= lax.top_k(logits, self.top_k)[0][-1], weights, 0)
-        if self.top_p < 1:
-            weights = jnp.where(weights >= _nucleus_floor(weights, self.top_p), weights, 0)
+        nucleus = self.top_p * total_weight(weights)
         if self.min_p:
             weights = jnp.where(weights >= self.min_p, weights, 0)
+        if self.top_p < 1:
+            return choose_in_nucleus(key, weights, nucleus, self.top_p)
         return weighted_choice(key, weights)
 
     def _semantically(
@@ -166,24 +184,9 @@ class Sampler:
         p = jnp.exp((logits - logits.max()) / (1 if is_greedy else self.temperature))
         _, candidates = lax.top_k(logits, min(self.top_k or _SEMANTIC_TOP_K, len(logits)))
         own = p[candidates]
-        kept = own >= _nucleus_floor(own, self.top_p) if self.top_p < 1 else own > 0
+        kept = weight_above(own, own) < self.top_p * own.sum() if self.top_p < 1 else own > 0
         kept &= own >= self.min_p
         falls_back = jnp.any(kept & ~neighbours.is_content[candidates])
         weights = jnp.where(falls_back, own, neighbours.scores(candidates, p)) * kept
         choice = weights.argmax() if is_greedy else jax.random.categorical(key, jnp.log(weights))
         return candidates[choice], falls_back
-
-
-def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Array:
-    """The largest weight such that those at or above it hold `share` of the total.
-
-    Positive floats are ordered as their bits are, so it is found bit by bit, without a sort.
-    """
-    wanted = share * weights.sum()
-
-    def try_bit(i: Array, floor: Array) -> Array:
-        higher = floor | (1 << (29 - i))  # a weight is at most 1, so its top two bits are 0
-        kept = jnp.where(weights >= lax.bitcast_convert_type(higher, jnp.float32), weights, 0)
-        return jnp.where(kept.sum() >= wanted, higher, floor)
-
-    return lax.bitcast_convert_type(lax.fori_loop(0, 30, try_bit, jnp.int32(0)), jnp.float32)

@@ -30,9 +30,13 @@ class Observer:
     agreement_draws: int  # further candidates for each block of a model without logits
 
     def __call__(
-        self, model: LanguageModel, hidden: Float[Array, "width"], key: PRNGKeyArray
+        self,
+        model: LanguageModel,
+        hidden: Float[Array, "width"],
+        key: PRNGKeyArray,
+        known_tokens: int | None = None,
     ) -> Observed:
-        block, draws, fell_back = self.sampler(model, hidden, key)
+        block, draws, fell_back = self.sampler(model, hidden, key, known_tokens)
         if isinstance(model, HasLogits):
             # The compiler shares these logits with the sampler's.
             logits = [model.logits(hidden, *block[:place]) for place in range(len(block))]

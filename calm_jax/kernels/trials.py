@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from calm_jax.kernels.attention import causal_attention
 from calm_jax.kernels.energy_loss import energy_loss
@@ -70,7 +71,8 @@ def _paged_attention(dtype: str, head_size: int, keys: Codec, values: Codec) -> 
     def run(implementation: Any, *arrays: Any) -> Any:
         return paged_attention(*arrays, implementation=implementation)
 
-    queries = _normal(2, (batch, 16, head_size), dtype)
+    # With flatter attention the values would cancel, and leave little but their rounding.
+    queries = 2 * _normal(2, (batch, 16, head_size), dtype)
     return run, (queries, *pools, jnp.asarray(table), jnp.asarray(lengths))
 
 
@@ -94,9 +96,27 @@ def _packed_matmul(dtype: str, bits: int | None) -> Trial:
     return run, (_normal(1, (16, side), dtype), *jax.device_put((code, tiled)))
 
 
+def _decoding_loop(dtype: str) -> Trial:
+    """Small products and writes, in nested loops whose lengths the compiler does not know."""
+    turns, width = 32, _size(64, 1024)
+
+    def run(_: Any, x: Any, matrix: Any, steps: Any) -> Any:
+        def turn(step: Any, states: Any) -> Any:
+            def layer(_: Any, state: Any) -> Any:
+                return jnp.tanh(x + state @ matrix)
+
+            return states.at[step].set(lax.fori_loop(0, step % 3 + 1, layer, states[step - 1]))
+
+        return lax.fori_loop(0, steps, turn, jnp.zeros((turns, *x.shape), dtype))
+
+    matrix = _normal(1, (width, width), dtype) / (2 * width**0.5)
+    return run, (_normal(0, (1, width), dtype), matrix, jnp.int32(turns - 1))
+
+
 TRIALS: dict[str, Callable[..., Trial]] = {
     "energy_loss": _energy_loss,
     "attention": _attention,
+    "decoding_loop": _decoding_loop,
     "packed_matmul": _packed_matmul,
     "paged_attention": _paged_attention,
 }

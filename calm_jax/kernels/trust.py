@@ -20,6 +20,7 @@ from calm_jax._util.storage import make_folder, write_atomically
 from calm_jax.core.hosts import on_every_host
 from calm_jax.core.types import exact_products
 from calm_jax.errors import InputError
+from calm_jax.kernels import graphs
 
 SETTING = "CALM_KERNELS"  # "check", "trust" for no trials, or "xla" for no kernels
 
@@ -102,7 +103,13 @@ def _measure(operation: str, implementation: str, facts: dict[str, Any]) -> tupl
 
     with jax.default_device(jax.local_devices()[0]), exact_products(facts.get("dtype", "float32")):
         run, arguments = TRIALS[operation](**facts)
-        forms = {name: jax.jit(functools.partial(run, name)) for name in ("xla", implementation)}
+        options = graphs.COMPILER_OPTIONS if implementation == "graph" else None
+        forms = {
+            "xla": jax.jit(functools.partial(run, "xla")),
+            implementation: jax.jit(
+                functools.partial(run, implementation), compiler_options=options
+            ),
+        }
         with exact_products("float32"):
             expected = jax.jit(functools.partial(run, "reference"))(*arguments)
         errors = jax.tree.map(_relative_error, forms[implementation](*arguments), expected)
