@@ -47,14 +47,16 @@ test-tpu-compiler: .venv-tpu/.installed
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-4 \
 	$(OFFLINE) .venv-tpu/bin/pytest $(wildcard tests/test_tpu_compiler.py tests/test_*_compilers.py)
 
-# CUDA's compiler takes 4 GB to install, so CI only lowers the GPU kernels.
+# CUDA's compiler takes 4 GB to install, so CI only lowers and interprets the GPU kernels.
+# The counts depend on the version of JAX, and this one needs Python 3.12.
 .venv-cuda/.installed: .venv/.installed
-	$(BIN)/uv venv --quiet --clear --python .venv .venv-cuda
-	$(INSTALL) --python .venv-cuda --editable '.[test,cuda]'
+	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --clear --python '>=3.12' .venv-cuda
+	$(BIN)/uv pip install --quiet --python .venv-cuda --editable '.[test,cuda]' jax==0.11.2 nvidia-cuda-nvdisasm
 	@touch $@
 
 test-gpu-compiler: .venv-cuda/.installed
-	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest $(wildcard tests/test_gpu_compiler.py tests/test_*_compilers.py)
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest tests/test_gpu_compiler.py $(wildcard tests/test_*_compilers.py)
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest tests/test_paged_attention.py tests/test_packed_matmul.py -k ptx
 
 .venv-xpk/.installed: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python .venv .venv-xpk

@@ -1,29 +1,72 @@
 """Compiles with the real CUDA compiler, and no GPU. Run by `make test-gpu-compiler`."""
 
 import contextlib
+import json
 import math
 import re
-from unittest import mock
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from compilers import GPUS, abstract_weight, compile_for, device, needs_cuda
+from compilers import needs_cuda
 
+from benchmarks.chips import (
+    as_if_attached,
+    compile_batch,
+    compile_for,
+    for_decoding,
+    mesh_of,
+    on,
+)
 from calm_jax import AutoencoderConfig, CacheFormat, energy_loss, preset
 from calm_jax.core.chips import CHIPS, Topology
-from calm_jax.core.mesh import make_mesh
-from calm_jax.decode import batch, loop
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.eval.language_model import window_sums
 from calm_jax.io.stored import abstract_model
-from calm_jax.kernels import dispatch
+from calm_jax.kernels import graphs
 from calm_jax.train import program
 from calm_jax.train.plan import Planner, compiled_bytes
-from calm_jax.weights import Dense
 
 pytestmark = needs_cuda
+
+BUDGETS = {  # under the JAX that `make test-gpu-compiler` installs
+    "attention_exact": 1.3,
+    "attention_k4v2": 3.6,
+    "product_4_bits": 2.2,
+    "product_lossless": 7.8,
+    "kernels_per_layer": 13,
+    "kernels_beside": 24,
+    "loops": 1,
+}
+
+
+def test_no_count_rises():
+    script = Path(__file__).parents[1] / "benchmarks" / "gpu_budgets.py"
+    counts = json.loads(subprocess.check_output([sys.executable, script]))
+    assert counts.keys() == BUDGETS.keys()
+    assert {key: count for key, count in counts.items() if not 0 < count <= BUDGETS[key]} == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "sampler"),
+    [
+        ("transformer-s", "lossless", Sampler(temperature=0.6, top_k=20, top_p=0.95)),
+        ("calm-m", None, Sampler()),
+        ("calm-m", None, Sampler(temperature=0.5)),
+    ],
+)
+def test_the_decoding_loop_is_one_graph(name, weights, sampler, tmp_path, monkeypatch):
+    monkeypatch.setitem(graphs.COMPILER_OPTIONS, "xla_dump_to", str(tmp_path))
+    monkeypatch.setattr("jax._src.compilation_cache.is_cache_used", lambda _: False)
+    compile_batch(
+        "h100", loaded("h100", name, weights), sampler, slots=1, kv="exact", new_blocks=64
+    )
+    [dump] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    host_launches = re.findall(r"^\d+: (k\w+)", dump.read_text(), re.M)
+    assert host_launches == ["kCommandBuffer"]
 
 
 @pytest.mark.parametrize("noise", [(100, 128), (100, 2048, 128)])
@@ -36,26 +79,12 @@ def test_energy_loss(noise):
     assert "mosaic_gpu" in compile_for("h100", jax.grad(total), *arrays).as_text()
 
 
-@pytest.fixture(params=GPUS)
-def chip(request, monkeypatch):
-    """cuDNN's attention compiles only on a real card, so XLA's takes its place."""
-
-    def candidate(operation, *arguments, real=dispatch.candidate, **facts):
-        return "xla" if operation == "attention" else real(operation, *arguments, **facts)
-
-    monkeypatch.setattr(dispatch, "candidate", candidate)
+@pytest.fixture(params=["h100", "a100", "t4"])
+def chip(request):
     is_exact = CHIPS[request.param].dtype == "float32"
-    with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
+    precision = jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext()
+    with as_if_attached(request.param), precision:
         yield request.param
-
-
-def mesh_of(chip):
-    return make_mesh(devices=[device(chip)])
-
-
-def on(chip, tree):
-    whole = jax.NamedSharding(mesh_of(chip), jax.P())
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), tree)
 
 
 @pytest.mark.parametrize(
@@ -76,14 +105,7 @@ def loaded(chip, name, weights=None):
     """Two layers, since decoding compiles each and they are all alike."""
     config, dtype = preset(name, layers=2).model, CHIPS[chip].dtype
     model = abstract_model(config, AutoencoderConfig() if name == "calm-m" else None, dtype)
-    model = jax.eval_shape(lambda m: jax.tree.map(lambda x: x.astype(dtype), m.unstacked()), model)
-    if weights:
-        model.backbone = jax.tree.map(
-            lambda x: abstract_weight(weights, *x.value.shape) if isinstance(x, Dense) else x,
-            model.backbone,
-            is_leaf=lambda node: isinstance(node, Dense),
-        )
-    return on(chip, model)
+    return on(chip, for_decoding(model, dtype, weights))
 
 
 @pytest.mark.parametrize("name", ["calm-m", "transformer-s"])
@@ -100,22 +122,11 @@ def test_evaluation(chip, name):
     ("name", "weights"), [("calm-m", None), ("transformer-s", 4), ("transformer-s", "lossless")]
 )
 def test_decoding_copies_neither_the_pool_nor_a_weight(chip, name, weights):
-    model, empty_state = loaded(chip, name, weights), batch._empty_state
-    requests = [Request((n,) * 128, np.zeros(2, np.uint32)) for n in range(5)]
-    rules = loop.LoopRules(Sampler(temperature=0.5, by_token=True), (0,))
-    with (
-        jax.set_mesh(mesh_of(chip)),
-        mock.patch.object(
-            batch, "_empty_state", lambda *x, **y: on(chip, empty_state.eval_shape(*x, **y))
-        ),
-        mock.patch.object(jax, "device_put", lambda x, _: on(chip, x)),
-        mock.patch.object(batch, "compiler_options", lambda _: {}),
-    ):
-        # More pages than the XLA form gathers in one turn, and sizes that no weight has.
-        options = {"new_blocks": 4096, "slots": 5, "kv": CacheFormat.parse("k4v2")}
-        made = Scheduler(model, requests, rules, **options).batch
+    model, sampler = loaded(chip, name, weights), Sampler(temperature=0.5, by_token=True)
+    # More pages than the XLA form gathers in one turn, and sizes that no weight has.
+    made = compile_batch(chip, model, sampler, slots=5, kv="k4v2", new_blocks=4096)
     text = made._decode.as_text()
-    assert ("mosaic_gpu" in text) == (chip == "h100")
+    assert ("mosaic_gpu" in text) == (chip != "t4")
     held = [x.shape for x in jax.tree.leaves((model, made.arrays[0].pools)) if x.size > 2**16]
     for found in re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(", text):
         shape = sorted(map(int, found.split(",")))
