@@ -70,6 +70,8 @@ def _vocabulary(rows: int, width: int, vocab: int, dtype: DTypeLike, repeats: in
     def plain(hidden: Any, table: Any, targets: Any) -> Any:
         return -jax.nn.log_softmax(logits(hidden, table))[jnp.arange(rows), targets]
 
+    in_one_pass = functools.partial(vocabulary.summed_cross_entropy, weights=1.0)
+
     def with_gradients(loss: Callable[..., Any]) -> Callable[..., Any]:
         return jax.value_and_grad(lambda *both: loss(*both, targets).sum(), (0, 1))
 
@@ -81,7 +83,7 @@ def _vocabulary(rows: int, width: int, vocab: int, dtype: DTypeLike, repeats: in
         },
         "cross-entropy and gradients": {
             "plain": (with_gradients(plain), learning),
-            "xla": (with_gradients(vocabulary.cross_entropy), learning),
+            "xla": (with_gradients(in_one_pass), learning),
         },
     }
     arguments = (hidden, table / width**0.5), dtype, repeats

@@ -14,7 +14,7 @@ Parameters  {parameters:,} trainable
 FLOPs       {flops_per_token:.2e} a token in inference, {train_flops_per_token:.2e} in training
 Run         {tokens:.3g} tokens, {train_flops:.2e} FLOPs{passes}
 Time        {hours:,.1f} hours, or {chip_hours:,.1f} chip-hours, if MFU is {mfu:.0%}
-Layout      --mesh {mesh} accumulate={accumulate}
+Layout      --mesh {mesh} accumulate={accumulate} remat={remat}
 Batch       {windows_per_chip} × {window} tokens on a chip at a time
 Memory      {used:.1f} of {limit:.0f} GiB on a chip ({source})
 """
@@ -25,7 +25,8 @@ def _describe(result: dict[str, Any], topology: str) -> str:
     source = "by the compiler" if result["compiled"] and result["fits"] else "estimated"
     verdict = f"It {'fits' if result['fits'] else 'does NOT fit'} on {topology}."
     passes = f", {result['passes']:.3g} passes over the data" if "passes" in result else ""
-    report = _REPORT.format(**result | {"passes": passes}, used=used, limit=limit, source=source)
+    words = {"passes": passes, "remat": str(result["remat"]).lower()}
+    report = _REPORT.format(**result | words, used=used, limit=limit, source=source)
     return f"{report}{verdict} {result.get('compiler_message', '')}".rstrip()
 
 

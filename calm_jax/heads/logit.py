@@ -148,6 +148,19 @@ class LogitHead(nnx.Module):
         remat: bool = False,
     ) -> tuple[Float[Array, "*positions"], Float[Array, "*positions"]]:
         """The first token's cross-entropy, and the sum of the later tokens' under noise."""
+        first, later = self.predictions(state, targets, key, rows=rows, remat=remat)
+        return vocabulary.cross_entropy(*first), vocabulary.cross_entropy(*later).sum(-1).mean(-1)
+
+    def predictions(
+        self,
+        state: Float[Array, "*positions state"],
+        targets: Int[Array, "*positions k"],
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, "batch"] | None = None,
+        remat: bool = False,
+    ) -> tuple[vocabulary.Prediction, vocabulary.Prediction]:
+        """Of the first token, and of the later ones as [*positions, samples, K − 1]."""
         signal_key, noise_key = jax.random.split(key)
         codes, table = self.codes[...], self.token_embedding.weight.materialize()
         later = jnp.broadcast_to(targets[..., 1:], (self.config.samples, *targets[..., 1:].shape))
@@ -159,9 +172,12 @@ class LogitHead(nnx.Module):
         denoise = jax.checkpoint(LogitHead._denoise) if remat else LogitHead._denoise
         scorer = denoise(self, self._context(state, targets[..., 0]), observed, signal)
         both = jnp.concatenate([scorer, observed.astype(scorer.dtype)], -1)
-        noisy = vocabulary.cross_entropy(both, jnp.concatenate([table, codes], -1), later)
-        first = vocabulary.cross_entropy(self._first(state), table, targets[..., 0])
-        return first, noisy.sum(-1).mean(0)
+        noisy = vocabulary.Prediction(
+            jnp.moveaxis(both, 0, -3),
+            jnp.concatenate([table, codes], -1),
+            jnp.moveaxis(later, 0, -2),
+        )
+        return vocabulary.Prediction(self._first(state), table, targets[..., 0]), noisy
 
     def sample_after(
         self,

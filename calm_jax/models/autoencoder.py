@@ -45,6 +45,7 @@ class AutoencoderConfig(ModelConfig):
     decoder_layers: _Even = 2
     token_dropout: Fraction = 0.15
     latent_dropout: Fraction = 0.15
+    random_tokens: Fraction = 0.0  # the share that training draws evenly from the vocabulary
     kl_weight: NonNegative = 0.001  # β
     kl_floor: NonNegative = 0.5  # λ
     norm_eps: Positive = 1e-6
@@ -249,20 +250,38 @@ class Autoencoder(BaseAutoencoder):
         """
         if not isinstance(corruption, Corruption):
             corruption = self.corruption(corruption, tokens, rows)
+        prediction, penalty, parts = self._terms(tokens, corruption)
+        chunk = self.config.vocab_size if keep_logits else vocabulary.CHUNK
+        cross_entropy = vocabulary.cross_entropy(*prediction, chunk=chunk)
+        return cross_entropy.sum(-1) + penalty, {"cross_entropy": cross_entropy.mean(-1), **parts}
+
+    def summed_loss(
+        self,
+        tokens: Int[Array, "*batch n*k"],
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, "batch"] | None = None,
+    ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        """The sums of what `loss` gives, whose gradient computes no logit a second time."""
+        prediction, penalty, parts = self._terms(tokens, self.corruption(key, tokens, rows))
+        cross_entropy = vocabulary.summed_cross_entropy(*prediction, 1.0)
+        sums = {name: part.sum() for name, part in parts.items()}
+        sums["cross_entropy"] = cross_entropy / self.config.block_size
+        return cross_entropy + penalty.sum(), sums
+
+    def _terms(
+        self, tokens: Array, corruption: Corruption
+    ) -> tuple[vocabulary.Prediction, Array, dict[str, Array]]:
+        """The decoder's prediction, each block's KL penalty, and the posterior's metrics."""
         config = self.config
         mean, log_std = self.encode(jnp.where(corruption.keep_tokens, tokens, 0))
         std = jnp.exp(log_std)
         latents = (mean + std * corruption.noise) / (1 - config.latent_dropout)
-        cross_entropy = vocabulary.cross_entropy(
+        prediction = vocabulary.Prediction(
             self.states(jnp.where(corruption.keep_latents, latents, 0)),
             self.embedding.weight.as_table(),
             into_blocks(tokens, config.block_size),
-            chunk=config.vocab_size if keep_logits else vocabulary.CHUNK,
         )
         kl = (mean**2 + std**2 - 1) / 2 - log_std
-        loss = cross_entropy.sum(-1) + config.kl_weight * jnp.maximum(kl, config.kl_floor).sum(-1)
-        return loss, {
-            "cross_entropy": cross_entropy.mean(-1),
-            "kl": kl.sum(-1),
-            "std": std.mean(-1),
-        }
+        penalty = config.kl_weight * jnp.maximum(kl, config.kl_floor).sum(-1)
+        return prediction, penalty, {"kl": kl.sum(-1), "std": std.mean(-1)}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from calm_jax.cache import AnyCache, Branches, CacheFormat, ExactCache
@@ -130,6 +131,11 @@ def into_blocks(tokens: Int[Array, "*batch n*k"], block_size: int) -> Int[Array,
     *batch, length = tokens.shape
     require_whole_blocks(length, block_size)
     return tokens.reshape(*batch, length // block_size, block_size)
+
+
+def with_unscored_block(weights: Float[Array, "*batch n"], size: int = 1) -> Array:
+    """Adds `size` weights of 0, for the prediction that follows a window's last block."""
+    return jnp.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, size)])
 
 
 def require_window(window: int, block_size: int, context: int) -> None:

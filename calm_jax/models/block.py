@@ -24,7 +24,7 @@ from calm_jax.layers.config import BACKBONES, BackboneConfig
 from calm_jax.layers.linear import Embedding, Linear
 from calm_jax.layers.mlp_stack import mlp_stack
 from calm_jax.layers.norms import RmsNorm, standardize
-from calm_jax.models.base import into_blocks
+from calm_jax.models.base import into_blocks, with_unscored_block
 from calm_jax.models.config import ModelConfig
 from calm_jax.text.packing import Packing
 from calm_jax.weights import Weight
@@ -176,17 +176,32 @@ class BlockTransformer(nnx.Module):
         self, hidden: Float[Array, "*batch n state"], tokens: Int[Array, "*batch n*k"]
     ) -> Float[Array, "*batch (n-1)*k"]:
         """`loss`, from the states after the blocks of `tokens`."""
+        losses = vocabulary.cross_entropy(*self._prediction(hidden, tokens))
+        return losses[..., :-1, :].reshape(*tokens.shape[:-1], -1)
+
+    def _prediction(self, hidden: Array, tokens: Array) -> vocabulary.Prediction:
         # The last block rides along unscored, so that a power-of-two length stays one.
         upcoming = jnp.roll(into_blocks(tokens, self.block_size), -1, axis=-2)
         states = self.token_states(hidden, upcoming)
-        losses = vocabulary.cross_entropy(states, self.output_table.as_table(), upcoming)
-        return losses[..., :-1, :].reshape(*tokens.shape[:-1], -1)
+        return vocabulary.Prediction(states, self.output_table.as_table(), upcoming)
 
     def loss(
         self, tokens: Int[Array, "*batch n*k"], *, remat: bool = False
     ) -> Float[Array, "*batch (n-1)*k"]:
         """−log p of every token after the first block, found without the full logits."""
         return self.loss_given(self(tokens, remat=remat), tokens)
+
+    def summed_loss(
+        self,
+        tokens: Int[Array, "*batch n*k"],
+        weights: Float[Array, "*batch (n-1)*k"],
+        *,
+        remat: bool = False,
+    ) -> Float[Array, ""]:
+        """`(weights * loss(tokens)).sum()`, whose gradient computes no logit a second time."""
+        prediction = self._prediction(self(tokens, remat=remat), tokens)
+        weights = into_blocks(with_unscored_block(weights, self.block_size), self.block_size)
+        return vocabulary.summed_cross_entropy(*prediction, weights)
 
     def draw(
         self, hidden: Float[Array, "*positions state"], key: PRNGKeyArray, n: int

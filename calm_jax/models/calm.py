@@ -24,7 +24,7 @@ from calm_jax.layers.linear import Embedding, Linear
 from calm_jax.layers.norms import LayerNorm
 from calm_jax.models import first_token
 from calm_jax.models.autoencoder import AutoencoderConfig, BaseAutoencoder
-from calm_jax.models.base import Reveal, into_blocks
+from calm_jax.models.base import Reveal, into_blocks, with_unscored_block
 from calm_jax.models.config import ModelConfig
 from calm_jax.text.packing import Packing
 
@@ -215,29 +215,65 @@ class Calm(nnx.Module):
         remat: bool = False,
     ) -> tuple[Float[Array, "*batch n-1"], dict[str, Float[Array, "*batch n-1"]]]:
         """`loss`, and its parts and the head's metrics by name."""
+        head, first, metrics = self._terms(tokens, key, rows, remat)
+        if isinstance(head, vocabulary.Prediction):
+            head = vocabulary.cross_entropy(*head).sum(-1).mean(-1)
+        first_loss = None if first is None else vocabulary.cross_entropy(*first)
+        return jax.tree.map(lambda x: x[..., :-1], self._combined(head, first_loss, metrics))
+
+    def summed_loss(
+        self,
+        tokens: Int[Array, "*batch n*k"],
+        key: PRNGKeyArray,
+        weights: Float[Array, "*batch n-1"],
+        *,
+        rows: Int[Array, "batch"] | None = None,
+        remat: bool = False,
+    ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        """The weighted sums of `loss_and_metrics`, whose gradient computes no logit twice."""
+        head, first, metrics = self._terms(tokens, key, rows, remat)
+        weights = with_unscored_block(weights)
+
+        def summed(values: Array) -> Array:
+            return jnp.where(weights == 0, 0, weights * values).sum()
+
+        if isinstance(head, vocabulary.Prediction):
+            samples = head.targets.shape[-2]
+            head = vocabulary.summed_cross_entropy(*head, weights[..., None, None] / samples)
+        else:
+            head = summed(head)
+        first_loss = None if first is None else vocabulary.summed_cross_entropy(*first, weights)
+        return self._combined(head, first_loss, jax.tree.map(summed, metrics))
+
+    def _terms(
+        self, tokens: Array, key: PRNGKeyArray, rows: Array | None, remat: bool
+    ) -> tuple[Array | vocabulary.Prediction, vocabulary.Prediction | None, dict[str, Array]]:
+        """The head's losses or its prediction, any prediction of the first token, and metrics."""
         posterior = self._encode(tokens)
         hidden = self.backbone(self._embed(tokens, posterior), remat=remat)
         # The last block rides along unscored, so that a power-of-two length stays one.
+        upcoming = jnp.roll(into_blocks(tokens, self.block_size), -1, axis=-2)
         if self.config.has_logit_head:
-            upcoming = jnp.roll(into_blocks(tokens, self.block_size), -1, axis=-2)
             state = self._state(hidden, tokens)
-            first, losses = self.head.losses(state, upcoming, key, rows=rows, remat=remat)
-            metrics: dict[str, Array] = {}
-        else:
-            target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
-            states, firsts = hidden, jnp.roll(tokens[..., :: self.block_size], -1, axis=-1)
-            if self.config.first_token:
-                states = first_token.given(self.first_tokens, hidden, firsts)
-            losses, metrics = loss_and_metrics(
-                self.head, states, target, key, rows=rows, remat=remat
-            )
-            if self.config.token_loss:
-                table = self.first_tokens.weight.as_table()
-                first = vocabulary.cross_entropy(hidden, table, firsts)
-        if weight := self.config.token_loss:
-            metrics = metrics | {"head_loss": losses, "first_token_loss": first}
-            losses += weight * first
-        return jax.tree.map(lambda x: x[..., :-1], (losses, metrics))
+            first, later = self.head.predictions(state, upcoming, key, rows=rows, remat=remat)
+            return later, first, {}
+        target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
+        states, firsts = hidden, upcoming[..., 0]
+        if self.config.first_token:
+            states = first_token.given(self.first_tokens, hidden, firsts)
+        losses, metrics = loss_and_metrics(self.head, states, target, key, rows=rows, remat=remat)
+        if not self.config.token_loss:
+            return losses, None, metrics
+        table = self.first_tokens.weight.as_table()
+        return losses, vocabulary.Prediction(hidden, table, firsts), metrics
+
+    def _combined(
+        self, head: Array, first: Array | None, metrics: dict[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
+        if first is None:
+            return head, metrics
+        parts = {"head_loss": head, "first_token_loss": first}
+        return head + self.config.token_loss * first, metrics | parts
 
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
         return self.backbone.empty_caches(batch, blocks, self.dtype)

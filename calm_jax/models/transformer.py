@@ -15,6 +15,7 @@ from calm_jax.cache import AnyCache, ExactCache
 from calm_jax.kernels import vocabulary
 from calm_jax.layers.config import BACKBONES, BackboneConfig
 from calm_jax.layers.linear import Embedding
+from calm_jax.models.base import with_unscored_block
 from calm_jax.models.config import ModelConfig
 from calm_jax.text.packing import Packing
 from calm_jax.weights import Weight
@@ -91,9 +92,23 @@ class Transformer(nnx.Module):
         self, hidden: Float[Array, "*batch n width"], tokens: Int[Array, "*batch n"]
     ) -> Float[Array, "*batch n-1"]:
         """`loss`, from the states after `tokens`."""
+        return vocabulary.cross_entropy(*self._prediction(hidden, tokens))[..., :-1]
+
+    def summed_loss(
+        self,
+        tokens: Int[Array, "*batch n"],
+        weights: Float[Array, "*batch n-1"],
+        *,
+        remat: bool = False,
+    ) -> Float[Array, ""]:
+        """`(weights * loss(tokens)).sum()`, whose gradient computes no logit a second time."""
+        prediction = self._prediction(self(tokens, remat=remat), tokens)
+        return vocabulary.summed_cross_entropy(*prediction, with_unscored_block(weights))
+
+    def _prediction(self, hidden: Array, tokens: Array) -> vocabulary.Prediction:
         # The last token rides along unscored, so that a power-of-two length stays one.
         upcoming = jnp.roll(tokens, -1, axis=-1)
-        return vocabulary.cross_entropy(hidden, self.output_table.as_table(), upcoming)[..., :-1]
+        return vocabulary.Prediction(hidden, self.output_table.as_table(), upcoming)
 
     def token_states(
         self, hidden: Float[Array, "*positions width"], blocks: Int[Array, "*positions 1"]

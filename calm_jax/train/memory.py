@@ -7,7 +7,7 @@ schedules.
 from typing import NamedTuple, cast
 
 from calm_jax.heads import LogitHeadConfig
-from calm_jax.kernels.vocabulary.xla import CHUNK
+from calm_jax.kernels.vocabulary.one_pass import rows_in_a_chunk
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import AutoencoderConfig, BlockTransformerConfig, CalmConfig, TransformerConfig
 
@@ -34,22 +34,33 @@ def _whole_table(vocab_size: int, width: int, share: Share) -> int:
     return 4 * vocab_size * width if share.fsdp > 1 else 0
 
 
+def _loss_bytes(rows: float, vocab_size: int, width: int, share: Share) -> float:
+    """A chunk's logits and their gradient, and the table in the compute dtype."""
+    chunk = min(rows, rows_in_a_chunk(vocab_size, share.itemsize))
+    return vocab_size * (2 * chunk + width) * share.itemsize
+
+
 def autoencoder_bytes(config: AutoencoderConfig, share: Share) -> int:
     layers = (config.encoder_layers + config.decoder_layers) / 2 * (1 + 1 / config.block_size)
     kept = layers * (2 * config.width + 2 * config.feed_forward / share.tensor) + 2 * config.width
-    per_token = kept * share.itemsize + 8 * min(CHUNK, config.vocab_size)
+    loss = _loss_bytes(share.tokens, config.vocab_size, config.width, share)
     # The tied embedding has two gradients at once, from the look-up and from the logits.
     tables = 4 * config.vocab_size * config.width + 2 * _whole_table(
         config.vocab_size, config.width, share
     )
-    return round(share.gradient_bytes + tables + share.tokens * per_token)
+    return round(share.gradient_bytes + tables + loss + share.tokens * kept * share.itemsize)
 
 
-def _backbone_activations(backbone: BackboneConfig, share: Share) -> float:
-    layer = 4 * backbone.width + (5 * backbone.width + 4 * backbone.feed_forward) / share.tensor
-    scores = backbone.heads * share.scored / share.tensor  # each in float32 and in the dtype
-    layer += scores * (4 + share.itemsize) / share.itemsize
-    return backbone.layers * backbone.width + layer if share.remat else backbone.layers * layer
+def _activations(backbone: BackboneConfig, positions: float, after: float, share: Share) -> float:
+    """The backbone's, and the bytes of what comes `after` it."""
+    numbers = 4 * backbone.width + (5 * backbone.width + 4 * backbone.feed_forward) / share.tensor
+    scores = positions * backbone.heads * share.scored / share.tensor
+    layer = positions * numbers * share.itemsize + scores * (4 + share.itemsize)
+    if not share.remat:
+        return backbone.layers * layer + after
+    # A layer is computed again only once the loss is done with. Its scores get a gradient too.
+    inputs = backbone.layers * positions * backbone.width * share.itemsize
+    return inputs + max(layer + 4 * scores, after)
 
 
 def _whole_weights(backbone: BackboneConfig, others: int, share: Share) -> float:
@@ -59,41 +70,39 @@ def _whole_weights(backbone: BackboneConfig, others: int, share: Share) -> float
 
 
 def calm_bytes(config: CalmConfig, share: Share) -> int:
-    width = config.backbone.width
-    kept = _backbone_activations(config.backbone, share)
-    logits = 8 * min(CHUNK, config.vocab_size) * (config.token_loss > 0)
+    width, blocks = config.backbone.width, share.tokens / config.block_size
     if config.has_logit_head:
         logit = cast(LogitHeadConfig, config.head)
         scored = 1 + logit.samples * (config.block_size - 1)
-        kept, logits = kept + scored * width * (8 * logit.blocks + 6), scored * logits
+        kept = scored * width * (8 * logit.blocks + 6)
+        loss = _loss_bytes(scored * blocks, config.vocab_size, logit.table_width(width), share)
         head = config.vocab_size * logit.table_width(width)
     else:
-        kept += config.head.training_activations(width, config.latent_size, share.remat)
+        kept = config.head.training_activations(width, config.latent_size, share.remat)
+        loss = _loss_bytes(blocks, config.vocab_size, width, share) if config.token_loss else 0
         head = config.head.parameters(width, config.latent_size)
-    activations = share.tokens / config.block_size * (kept * share.itemsize + logits)
-    whole = _whole_table(config.vocab_size, width, share)
-    return round(
-        _gradients_and_casts(share)
-        + whole
-        + _whole_weights(config.backbone, head, share)
-        + activations
-    )
+    after = blocks * kept * share.itemsize + loss
+    activations = _activations(config.backbone, blocks, after, share)
+    table = _whole_table(config.vocab_size, width, share)
+    whole = table + _whole_weights(config.backbone, head, share)
+    return round(_gradients_and_casts(share) + whole + activations)
 
 
 def block_bytes(config: BlockTransformerConfig, share: Share) -> int:
     size, outer, width = config.block_size, config.backbone.width, config.output_width
     layer = 2 * width + 3 * config.decoder_feed_forward / share.tensor
-    kept = _backbone_activations(config.backbone, share) / size
-    kept += size * outer + config.decoder_layers * layer + 2 * width
-    per_token = kept * share.itemsize + 8 * min(CHUNK, config.vocab_size)
+    kept = size * outer + config.decoder_layers * layer + 2 * width
+    loss = _loss_bytes(share.tokens, config.vocab_size, width, share)
+    after = share.tokens * kept * share.itemsize + loss
+    activations = _activations(config.backbone, share.tokens / size, after, share)
     tables = _whole_table(config.vocab_size, outer + width, share)
     whole = tables + _whole_weights(config.backbone, 0, share)
-    return round(_gradients_and_casts(share) + whole + share.tokens * per_token)
+    return round(_gradients_and_casts(share) + whole + activations)
 
 
 def transformer_bytes(config: TransformerConfig, share: Share) -> int:
-    kept = _backbone_activations(config.backbone, share) * share.itemsize
-    per_token = kept + 8 * min(CHUNK, config.vocab_size)
+    loss = _loss_bytes(share.tokens, config.vocab_size, config.backbone.width, share)
+    activations = _activations(config.backbone, share.tokens, loss, share)
     tables = 2 * _whole_table(config.vocab_size, config.backbone.width, share)
     whole = tables + _whole_weights(config.backbone, 0, share)
-    return round(_gradients_and_casts(share) + whole + share.tokens * per_token)
+    return round(_gradients_and_casts(share) + whole + activations)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import types
 from collections.abc import Iterator
@@ -15,7 +16,6 @@ from jax.sharding import AbstractMesh, AxisType
 
 from calm_jax.core.chips import Topology
 from calm_jax.core.mesh import make_mesh, mesh_shape
-from calm_jax.core.sharding import shards
 from calm_jax.core.trees import count_elements
 from calm_jax.errors import InputError
 from calm_jax.io.stored import abstract_model
@@ -24,17 +24,28 @@ from calm_jax.models import AutoencoderConfig
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig, autoencoder_preset, load_config
 from calm_jax.train.cost import step_flops
-from calm_jax.train.memory import Share
 from calm_jax.train.step import TrainState
 from calm_jax.train.tasks import TASKS, TrainingTask
 
 _USABLE = 0.95  # of a chip's memory; the runtime keeps the rest
-_COMFORTABLE = 0.75  # leaves room for the estimate's error
+_ENOUGH_POSITIONS = 8192  # on a chip at a time, for accumulating to cost less than `remat`
+
+
+class _Option(NamedTuple):
+    """A layout to try. Its fields sort the likely fastest first."""
+
+    tensor: int  # talks in every layer
+    is_slow: bool  # it computes activations twice, or accumulates small parts
+    accumulate: int
+    fsdp: int
+    remat: bool
+    spec: str
 
 
 class RunLayout(NamedTuple):
     mesh: dict[str, int]
     accumulate: int
+    remat: bool
     state_bytes: int
     working_bytes: int
 
@@ -65,77 +76,62 @@ class Planner:
         frozen = self.autoencoder and abstract_model(self.autoencoder, None, self.task.dtype)
         return program.state_shapes(self.task, self.config, frozen)
 
-    def estimate(self, spec: str, accumulate: int) -> RunLayout:
+    def estimate(self, spec: str, accumulate: int, remat: bool | None = None) -> RunLayout:
+        """By default with the `remat` that the trainer would choose."""
+        remat = self.config.remat if remat is None else remat
+        if remat is None:
+            stored = self.estimate(spec, accumulate, False)
+            return stored if self._is_roomy(stored) else self.estimate(spec, accumulate, True)
         shape = mesh_shape(spec, self.topology.chips, self.topology.slices)
         mesh = AbstractMesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * len(shape))
-        config = dataclasses.replace(self.config, accumulate=accumulate)
+        config = dataclasses.replace(self.config, accumulate=accumulate, remat=remat)
         program.require_even_batch(config, mesh)
-        state = program.placed(self.state, mesh)
-        gradients = program.bytes_on_a_device(nnx.state(state.model, nnx.Param))
-        rows = config.data.batch_size // accumulate // shards(mesh, "batch")
-        share = Share(
-            tokens=rows * config.data.window,
-            itemsize=self.task.dtype.itemsize,
-            gradient_bytes=gradients,
-            fsdp=shape["fsdp"],
-            tensor=shape["tensor"],
-            remat=config.remat,
-            scored=self._scored_positions(),
-        )
-        # Accumulating holds one more set of gradients, and a second slice costs about as much.
-        copies = (accumulate > 1) + (shape["slices"] > 1)
-        working = self.task.working_bytes(share) + gradients * copies
-        return RunLayout(shape, accumulate, program.bytes_on_a_device(state), working)
-
-    def _scored_positions(self) -> int:
-        if not (backbone := getattr(self.config.model, "backbone", None)):
-            return 0
-        length = self.config.data.window // self.config.model.block_size
         device = types.SimpleNamespace(
             platform="tpu" if self.topology.is_tpu else "gpu",
             compute_capability=self.topology.chip.generation or 8,
         )
-        facts = {"dtype": self.task.dtype, "head_size": backbone.channels, "length": length}
-        return length * (dispatch.candidate("attention", device, **facts) == "xla")
+        attention = functools.partial(dispatch.candidate, "attention", device)
+        working = program.working_bytes(self.task, config, self.state, mesh, attention)
+        state = program.bytes_on_a_device(program.placed(self.state, mesh))
+        return RunLayout(shape, accumulate, remat, state, working)
+
+    def _is_roomy(self, layout: RunLayout) -> bool:
+        return layout.bytes <= program.COMFORTABLE * self.topology.chip.memory
 
     def suggest(self, spec: str | None) -> RunLayout:
-        """The first layout that fits with room to spare, or else the smallest.
-
-        The order is: least tensor parallelism, which talks in every layer; then the fewest parts to
-        accumulate; then the least sharding.
-        """
+        """The first layout that fits with room to spare, or else the smallest."""
         layouts = []
-        for candidate in self._candidates(spec):
-            layouts.append(layout := self.estimate(*candidate))
-            if layout.bytes <= _COMFORTABLE * self.topology.chip.memory:
-                return layout
+        for option in sorted(self._options(spec)):
+            layouts.append(self.estimate(option.spec, option.accumulate, option.remat))
+            if self._is_roomy(layouts[-1]):
+                return layouts[-1]
         if not layouts:  # let `estimate` name the cause
             return self.estimate(spec or "tensor=1", self.config.accumulate)
         return min(layouts, key=lambda layout: layout.bytes)
 
-    def _candidates(self, spec: str | None) -> Iterator[tuple[str, int]]:
-        chips, per_slice = self.topology.chips, self.topology.chips_per_slice
-        batch = self.config.data.batch_size
+    def _options(self, given: str | None) -> Iterator[_Option]:
+        config, per_slice = self.config, self.topology.chips_per_slice
         specs = [
             f"fsdp={fsdp},tensor={tensor}"
             for tensor in _divisors(math.gcd(per_slice, 8))
             for fsdp in _divisors(per_slice // tensor)
         ]
-        shapes = {
-            s: mesh_shape(s, chips, self.topology.slices) for s in ([spec] if spec else specs)
-        }
-        parts = {s: math.prod(shape.values()) // shape["tensor"] for s, shape in shapes.items()}
-        options = [
-            (shapes[s]["tensor"], accumulate, shapes[s]["fsdp"], s)
-            for s in shapes
-            for accumulate in _divisors(batch)
-            if batch % (parts[s] * accumulate) == 0 and self.config.accumulate in (1, accumulate)
-        ]
-        return ((s, accumulate) for _, accumulate, _, s in sorted(options))
+        batch = config.data.batch_size
+        parts = _divisors(batch) if config.accumulate == 1 else [config.accumulate]
+        remats = [False, True] if config.remat is None else [config.remat]
+        for spec in [given] if given else specs:
+            shape = mesh_shape(spec, self.topology.chips, self.topology.slices)
+            shards = math.prod(shape.values()) // shape["tensor"]
+            for accumulate, remat in itertools.product(parts, remats):
+                rows, left_over = divmod(batch, shards * accumulate)
+                positions = rows * config.data.window // config.model.block_size
+                is_slow = remat or (accumulate > 1 and positions < _ENOUGH_POSITIONS)
+                if not left_over:
+                    yield _Option(shape["tensor"], is_slow, accumulate, shape["fsdp"], remat, spec)
 
     def compile(self, layout: RunLayout) -> Any:
         """The whole training step, compiled for TPUs that need not exist."""
-        config = dataclasses.replace(self.config, accumulate=layout.accumulate)
+        config = dataclasses.replace(self.config, accumulate=layout.accumulate, remat=layout.remat)
         mesh = make_mesh(layout.spec, _tpu_devices(self.topology))
         return program.compile_step(self.task, config, self.state, mesh)
 
@@ -153,6 +149,7 @@ class Planner:
             "chips": used,
             "mesh": layout.spec,
             "accumulate": layout.accumulate,
+            "remat": layout.remat,
             "windows_per_chip": config.data.batch_size // parts,
             "window": config.data.window,
             "state_bytes": layout.state_bytes,

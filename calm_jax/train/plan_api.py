@@ -56,8 +56,8 @@ def plan_run(
         dtype: Of the cache.
 
     Returns:
-        `parameters`, `flops_per_token`, `bytes_per_chip`, `fits`, `mesh`, `hours`, `chip_hours`,
-        `passes` and `cache_bytes`.
+        `parameters`, `flops_per_token`, `bytes_per_chip`, `fits`, `mesh`, `accumulate`, `remat`,
+        `hours`, `chip_hours`, `passes` and `cache_bytes`.
 
     >>> plan_run("calm-m", topology="h100-8").fits
     True

@@ -1,7 +1,9 @@
 """The training step, laid out over a mesh. Training runs it and planning measures it."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,12 +12,18 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from calm_jax.cache.size import show_bytes
-from calm_jax.core.mesh import device_memory
+from calm_jax.core.chips import chip_of
+from calm_jax.core.hosts import on_every_host
+from calm_jax.core.mesh import device_memory, is_attached
 from calm_jax.core.sharding import shardings, shards, spec
 from calm_jax.errors import InputError
+from calm_jax.kernels import dispatch
 from calm_jax.train.config import TrainConfig
+from calm_jax.train.memory import Share
 from calm_jax.train.step import TrainState, init_state, train_step
 from calm_jax.train.tasks import TrainingTask
+
+COMFORTABLE = 0.75  # of a device's memory, which leaves room for the estimate's error
 
 
 def require_even_batch(config: TrainConfig, mesh: Mesh | AbstractMesh) -> None:
@@ -36,6 +44,61 @@ def require_memory(task: TrainingTask, config: TrainConfig, autoencoder: Any, me
             f"which has {show_bytes(device_memory())}. Make it smaller, or split it with a `mesh` "
             "such as fsdp=8."
         )
+
+
+def working_bytes(
+    task: TrainingTask,
+    config: TrainConfig,
+    state: TrainState,
+    mesh: Mesh | AbstractMesh,
+    attention: Callable[..., str],
+) -> int:
+    """An estimate of a step's memory on one device, beside the state.
+
+    Args:
+        attention: Names the implementation that will run, given what `dispatch` is.
+    """
+    gradients = bytes_on_a_device(nnx.state(placed(state, mesh).model, nnx.Param))
+    rows = config.data.batch_size // config.accumulate // shards(mesh, "batch")
+    length, scored = config.data.window // config.model.block_size, 0
+    backbone = getattr(config.model, "backbone", None)
+    if backbone:
+        form = attention(dtype=task.dtype, head_size=backbone.channels, length=length)
+        scored = length if form == "xla" else 0
+    share = Share(
+        tokens=rows * config.data.window,
+        itemsize=np.dtype(task.dtype).itemsize,
+        gradient_bytes=gradients,
+        fsdp=shards(mesh, "width"),
+        tensor=shards(mesh, "features"),
+        remat=bool(config.remat),
+        scored=scored,
+    )
+    # Accumulating holds one more set of gradients, and a second slice costs about as much.
+    copies = (config.accumulate > 1) + (mesh.shape.get("slices", 1) > 1)
+    return task.working_bytes(share) + gradients * copies
+
+
+def with_remat_decided(
+    task: TrainingTask, config: TrainConfig, state: TrainState, mesh: Mesh
+) -> TrainConfig:
+    """Unless the config says otherwise, a step stores its activations if they fit comfortably."""
+    if config.remat is not None:
+        return config
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        attention = functools.partial(dispatch.choose, "attention")
+        working = working_bytes(task, config, state, mesh, attention)
+    needed = bytes_on_a_device(placed(state, mesh)) + working
+    return dataclasses.replace(config, remat=needed > COMFORTABLE * _memory_of_a_device(mesh))
+
+
+def _memory_of_a_device(mesh: Mesh) -> int:
+    device = mesh.devices.flat[0]
+    chip = chip_of(device.device_kind)
+    if chip and not is_attached(device):
+        return chip.memory
+    sharing = len(mesh.local_devices) if device.platform == "cpu" else 1
+    return min(on_every_host(lambda: device_memory() // sharing))
 
 
 def bytes_on_a_device(tree: Any) -> int:
@@ -76,6 +139,7 @@ def abstract_batch(config: TrainConfig, mesh: Mesh) -> jax.ShapeDtypeStruct:
 
 def compile_step(task: TrainingTask, config: TrainConfig, state: TrainState, mesh: Mesh) -> Any:
     """Compiles `step(state, tokens, steps_done)`, which reuses the memory of `state`."""
+    config = with_remat_decided(task, config, state, mesh)
     replicated = NamedSharding(mesh, PartitionSpec())
     step = jax.jit(
         functools.partial(train_step, task, config),

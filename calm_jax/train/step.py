@@ -45,11 +45,12 @@ def loss_and_gradients(
 ) -> tuple[dict[str, Array], nnx.State]:
     """The mean loss and metrics of a batch, and the gradient, however the batch is cut up."""
     structure, params, *frozen = nnx.split(model, nnx.Param, ...)
+    remat = bool(config.remat)
 
     def part(tokens: Array, rows: Array) -> tuple[nnx.State, Loss]:
         def total(params: nnx.State) -> tuple[Array, Loss]:
             merged = nnx.merge(structure, params, *frozen)
-            loss = task.loss(merged, split_batch(tokens), key, split_batch(rows), config.remat)
+            loss = task.loss(merged, split_batch(tokens), key, split_batch(rows), remat)
             # Dividing here saves a pass over the gradients, but parts must add up first.
             return loss.total / jnp.maximum(loss.weight * (config.accumulate == 1), 1), loss
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from calm_jax.core.mesh import target_device
+from calm_jax.core.random import by_row
 from calm_jax.decode import generate
 from calm_jax.eval import flops, windows
 from calm_jax.eval.language_model import evaluate_language_model
@@ -31,8 +31,6 @@ from calm_jax.text.packing import Packing
 from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train import memory
-
-_MOST_KEPT_LOGITS = 2**28
 
 
 class Loss(NamedTuple):
@@ -108,13 +106,20 @@ class AutoencoderTask:
     def loss(self, model: Any, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # Padding counts here: CALM's last block of a document has to decode with it.
         tokens = unmarked(tokens)
-        # A CPU is short of FLOPs, and an accelerator of memory and bandwidth.
-        is_cheap = target_device().platform == "cpu" and not remat
-        keep = is_cheap and tokens.size * self.config.vocab_size <= _MOST_KEPT_LOGITS
-        options = {"keep_logits": keep} if isinstance(model, Autoencoder) else {}
-        losses, parts = model.loss(tokens, key, rows=rows, **options)
-        metrics = {name: part.sum() for name, part in parts.items()}
-        return Loss(losses.sum(), jnp.float32(losses.size), metrics)
+        if self.config.random_tokens:
+            key, own_key = jax.random.split(key)
+            tokens = self._with_random_tokens(tokens, own_key, rows)
+        if type(model) is Autoencoder:
+            total, sums = model.summed_loss(tokens, key, rows=rows)
+        else:  # a user's own, or a subclass, has only its `loss`
+            total, sums = jax.tree.map(jnp.sum, model.loss(tokens, key, rows=rows))
+        return Loss(total, jnp.float32(tokens.size // self.config.block_size), sums)
+
+    def _with_random_tokens(self, tokens: Array, key: Array, rows: Array) -> Array:
+        """So that a token that the text hardly holds gets a code too."""
+        chance, place = by_row(jax.random.uniform, key, (2, *tokens.shape), rows, 1)
+        drawn = (place * self.config.vocab_size).astype(tokens.dtype)
+        return jnp.where(chance < self.config.random_tokens, drawn, tokens)
 
     def validate(self, *arguments: Any) -> dict[str, float]:
         return {
@@ -149,11 +154,6 @@ class _LanguageModelTask:
         return {"sample": prompt + output.text}
 
 
-def _masked_sum(losses: Array, counted: Array, metrics: dict[str, Array] | None = None) -> Loss:
-    total, sums = jax.tree.map(lambda x: jnp.where(counted, x, 0).sum(), (losses, metrics or {}))
-    return Loss(total, counted.sum(dtype=jnp.float32), sums)
-
-
 @dataclasses.dataclass(frozen=True)
 class CalmTask(_LanguageModelTask):
     config: CalmConfig
@@ -179,8 +179,9 @@ class CalmTask(_LanguageModelTask):
     def loss(self, model: Calm, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # A block that starts with padding opens a document, and is there only as context.
         starts = tokens[:, model.block_size :: model.block_size]
-        losses, metrics = model.loss_and_metrics(unmarked(tokens), key, rows=rows, remat=remat)
-        return _masked_sum(losses, (starts >= 0) & (starts != self.pad), metrics)
+        weights = jnp.float32((starts >= 0) & (starts != self.pad))
+        total, sums = model.summed_loss(unmarked(tokens), key, weights, rows=rows, remat=remat)
+        return Loss(total, weights.sum(), sums)
 
     @property
     def training_flops(self) -> float:
@@ -225,8 +226,8 @@ class BlockTask(_LikelihoodTask):
         self, model: BlockTransformer, tokens: Array, key: Array, rows: Array, remat: bool
     ) -> Loss:
         targets = tokens[:, model.block_size :]
-        losses = model.loss(unmarked(tokens), remat=remat)
-        return _masked_sum(losses, (targets >= 0) & (targets != self.pad))
+        weights = jnp.float32((targets >= 0) & (targets != self.pad))
+        return Loss(model.summed_loss(unmarked(tokens), weights, remat=remat), weights.sum(), {})
 
     @property
     def training_flops(self) -> float:
@@ -261,7 +262,8 @@ class TransformerTask(_LikelihoodTask):
         return Transformer(self.config, dtype=self.dtype, rngs=nnx.Rngs(key))
 
     def loss(self, model: Transformer, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
-        return _masked_sum(model.loss(unmarked(tokens), remat=remat), tokens[:, 1:] >= 0)
+        weights = jnp.float32(tokens[:, 1:] >= 0)
+        return Loss(model.summed_loss(unmarked(tokens), weights, remat=remat), weights.sum(), {})
 
     @property
     def training_flops(self) -> float:
