@@ -241,11 +241,26 @@ def test_offloading_changes_no_token_and_frees_the_layers(calm, compressed, tmp_
 def test_bfloat16_weights_keep_their_size_and_their_tokens(calm, source, text):
     model = calm_jax.load(source, param_dtype="bfloat16", for_decoding=True).model
     assert resident_bytes(model) == sum(t.nbytes for t in read_tensors(source).values())
-    narrow = "--weight-dtype", "bfloat16"
+    wide = "--weight-dtype", "float32"
     drawing = "generate", source, "--prompt", "w1 w2", "--max-new-tokens", 8
-    assert calm(*drawing, *narrow)["outputs"] == calm(*drawing)["outputs"]
+    assert calm(*drawing, *wide)["outputs"] == calm(*drawing)["outputs"]
     scoring = "eval", source, "--data", text, "--metric", "perplexity", "--window", 64
-    assert calm(*scoring, *narrow)["perplexity"] == pytest.approx(calm(*scoring)["perplexity"])
+    assert calm(*scoring, *wide)["perplexity"] == pytest.approx(calm(*scoring)["perplexity"])
+
+
+@pytest.mark.parametrize("for_decoding", [False, True])
+def test_a_bfloat16_checkpoint_stays_so_by_default(source, tmp_path, for_decoding):
+    stored, norms = sum(t.nbytes for t in read_tensors(source).values()), 5 * 64
+    model = calm_jax.load(source, for_decoding=for_decoding).model
+    assert resident_bytes(model) == stored + 2 * norms
+    assert resident_bytes(calm_jax.load(source, dtype="float32").model) == 2 * stored
+    batch = calm_jax.TrainingBatch(np.ones((1, 4), int), np.ones((1, 4), bool), np.arange(1))
+    with pytest.raises(calm_jax.InputError, match='param_dtype="float32"'):
+        calm_jax.training_loss(model, batch, jax.random.key(0))
+
+    # One matrix that bfloat16 would round keeps them all wide.
+    mixed = llama(tmp_path, **{"model.layers.0.mlp.up_proj.weight": np.full((64, 64), 0.1, "f")})
+    assert resident_bytes(calm_jax.load(mixed, for_decoding=for_decoding).model) == 2 * stored
 
 
 @pytest.mark.parametrize("method", ["lossless", "rtn"])

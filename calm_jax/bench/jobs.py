@@ -121,7 +121,7 @@ def generate(
         check_plot(as_path(plot), overwrite)
     precision, format = compute_dtype(dtype), CacheFormat.parse(kv)
     subjects = open_subjects(
-        several(models), precision, seed, for_decoding=True, param_dtype=weight_dtype
+        several(models), dtype, seed, for_decoding=True, param_dtype=weight_dtype
     )
     first, rows = [axis[0] for axis in axes], []
     points = [(*first[:n], x, *first[n + 1 :]) for n, axis in enumerate(axes) for x in axis]
@@ -158,7 +158,7 @@ def evaluate(
     with exact_products(precision := compute_dtype(dtype)):
         workloads = [
             evaluation(subject, subject.tokens(batch_size, window + ORDERS, prompt, seed), samples)
-            for subject in open_subjects(several(models), precision, seed, for_decoding=False)
+            for subject in open_subjects(several(models), dtype, seed, for_decoding=False)
         ]
         return {**conditions(precision, repeats), "rows": measure(workloads, precision, repeats)}
 
@@ -177,9 +177,7 @@ def weights(
     if not min(sizes := several(batch_size) or [1, 16]):
         raise InputError("`batch_size` starts at 1.")
     precision, first = compute_dtype(dtype), several(models)[0]
-    open_model = functools.partial(
-        load, dtype=precision, param_dtype=weight_dtype, for_decoding=True
-    )
+    open_model = functools.partial(load, dtype=dtype, param_dtype=weight_dtype, for_decoding=True)
     loaded: dict[str, Any] = {str(name): open_model(name).model for name in several(models)}
     if bfloat16:
         loaded[f"{first}, bfloat16"] = open_model(first, param_dtype="bfloat16").model

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from calm_jax._util.paths import as_path, is_file
 from calm_jax._util.progress import warn
 from calm_jax.core.trees import name_of
+from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.io.load import load, place
 from calm_jax.io.stored import Stored
@@ -54,20 +55,20 @@ def random_weights(template: Any, seed: int) -> Any:
 
 def open_subjects(
     names: Sequence[str],
-    dtype: DTypeLike,
+    dtype: DTypeLike | None,
     seed: int,
     *,
     for_decoding: bool,
     param_dtype: DTypeLike | None = None,
 ) -> list[Subject]:
-    subjects = []
+    subjects, precision = [], compute_dtype(dtype)
     for name in names:
         if name in presets() or is_file(as_path(name)):
             config = load_config(name).model
-            template = Stored(config, assumed_autoencoder(config, name), {}).template(dtype)
+            template = Stored(config, assumed_autoencoder(config, name), {}).template(precision)
             model = random_weights(template, seed)
             model = ready_for_decoding(model, param_dtype) if for_decoding else model
-            subjects.append(Subject(name, place(model, param_dtype or dtype), None))
+            subjects.append(Subject(name, place(model, param_dtype or precision), None))
         else:
             loaded = load(name, dtype=dtype, param_dtype=param_dtype, for_decoding=for_decoding)
             subjects.append(Subject(name, loaded.model, loaded.tokenizer))

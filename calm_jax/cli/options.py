@@ -37,7 +37,8 @@ Dtype = Annotated[
     Option(help="By default bfloat16 on an accelerator that has it, else float32."),
 ]
 WeightDtype = Annotated[
-    Precision | None, Option(help="Hold the dense weights in this. By default in --dtype.")
+    Precision | None,
+    Option(help="Hold the dense weights in this. By default in --dtype, or on a CPU as stored."),
 ]
 Mesh = Annotated[
     str | None,

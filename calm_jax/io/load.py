@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
@@ -20,10 +21,12 @@ from calm_jax.io import compressed, dfloat11, huggingface, llama, original, run
 from calm_jax.io.stored import Stored
 from calm_jax.kernels.native import library
 from calm_jax.layers.backbone import Backbone
+from calm_jax.layers.linear import packed_as_bfloat16
 from calm_jax.models import Model
 from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.text import hub
 from calm_jax.text.tokenizer import FILES, Tokenizer
+from calm_jax.weights import Dense
 from calm_jax.weights.packed import in_tiles_of, is_packed
 
 _READERS = {
@@ -63,8 +66,9 @@ def load(
         path: A run (its last checkpoint), `RUN/checkpoints/STEP`, a folder that `calm compress`
             wrote, one in the original's format or Hugging Face's, or OWNER/NAME on Hugging Face.
         dtype: For computation. By default float32 on a CPU, and bfloat16 elsewhere.
-        param_dtype: For the dense weights. By default `dtype`. To train the model further, give
-            float32: in bfloat16 most of an optimiser's small updates round to nothing.
+        param_dtype: For the dense weights. By default `dtype`. With neither, a CPU keeps matrices
+            that are stored in bfloat16 so, packed for its kernel and without gradients. To train
+            a model further, give float32.
         sampling_steps: For a flow, diffusion or logit head, in place of the stored number.
         offload: Whether the backbone's layers stay in host memory, and are fetched for each use.
         for_decoding: Whether to lay the matrices out for generation, as the commands do. On a CPU
@@ -72,6 +76,7 @@ def load(
             `param_dtype` of bfloat16 it packs them for the CPU kernel instead, and they have no
             gradients. A flow or diffusion head stores the embeddings of its sampler's times.
     """
+    may_keep_bfloat16 = dtype is None and param_dtype is None and jax.default_backend() == "cpu"
     folder, dtype = locate(path), compute_dtype(dtype)
     held = dtype if param_dtype is None else compute_dtype(param_dtype)
     stored, tokenizer = read_stored(folder), Tokenizer.open(model_folder(folder))
@@ -89,9 +94,20 @@ def load(
         head = dataclasses.replace(config.head, sampling_steps=sampling_steps)
         config = dataclasses.replace(config, head=head)
     model = stored._replace(config=config).model(dtype)
-    model = ready_for_decoding(model, param_dtype) if for_decoding else model
+    keeps_bfloat16 = may_keep_bfloat16 and _has_bfloat16_matrices(model)
+    if for_decoding:
+        model = ready_for_decoding(model, jnp.bfloat16 if keeps_bfloat16 else param_dtype)
+    elif keeps_bfloat16:
+        model = packed_as_bfloat16(model)
     placed = _place_offloaded(model, held) if offload else place(model, held)
     return Loaded(placed, tokenizer, stored.window)
+
+
+def _has_bfloat16_matrices(model: Any) -> bool:
+    """Whether all that are dense are in bfloat16, so that packing them rounds nothing."""
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Dense))
+    dtypes = {node.value.get_value().dtype for node in nodes if isinstance(node, Dense)}
+    return dtypes == {np.dtype(jnp.bfloat16)}
 
 
 def place(tree: Any, dtype: DTypeLike, memory: str = "device") -> Any:

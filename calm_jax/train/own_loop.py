@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -18,6 +19,7 @@ from calm_jax.text.pairs import unmarked
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.step import initial_key
 from calm_jax.train.tasks import TASKS
+from calm_jax.weights.bfloat16 import Bfloat16
 
 _NO_PAD = -1  # a batch's `counted` has left the padding out
 
@@ -111,6 +113,12 @@ def training_loss(
         key: For the loss's draws. `config.step_key(step)` is the trainer's.
         remat: Whether to compute activations again in the backward pass, to save memory.
     """
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Bfloat16))
+    if any(isinstance(node, Bfloat16) for node in nodes):
+        raise InputError(
+            "The model's matrices are packed in bfloat16, and have no gradients. "
+            'Load it with param_dtype="float32".'
+        )
     frozen = model.autoencoder.config if hasattr(model, "autoencoder") else None
     task = TASKS[model.config.family](model.config, frozen, batch.tokens.shape[-1], _NO_PAD, None)
     marked = jnp.where(batch.counted, batch.tokens, ~batch.tokens)
