@@ -13,6 +13,7 @@ from calm_jax.core.trees import name_of
 
 _NEWTON_SCHULZ_STEPS = 3  # each costs a tiny model a tenth of its gradient
 _TABLES = "embedding", "output", "head.token_embedding"
+_SIDES = optax.contrib.MuonDimensionNumbers(-2, -1)  # of a matrix, or of each in a stack
 _ADAM_RMS = 0.2  # of a usual update, so that Muon can share Adam's rate
 
 
@@ -20,7 +21,7 @@ _ADAM_RMS = 0.2  # of a usual update, so that Muon can share Adam's rate
 class OptimizerConfig(Config):
     """The defaults are the paper's.
 
-    The schedule names its own steps, so a run that is stopped and then extended is the same run.
+    The schedule names its own steps, so a run that stops early has the rates of a longer one.
     """
 
     lr: Positive = 3e-4
@@ -58,6 +59,11 @@ class OptimizerConfig(Config):
         """The trainer's whole update, with its schedule, for a loop of your own."""
         return optax.chain(self.build(), optax.scale_by_learning_rate(self.learning_rate))
 
+    @staticmethod
+    def muon_dimensions(params: Any) -> Any:
+        """For `optax.contrib.muon`: each layer's linear maps get Muon, and all else gets Adam."""
+        return jax.tree.map(lambda rule: _SIDES if rule == "muon" else None, _rules(params))
+
     def flops(self, params: Any) -> int:
         """Of the matrix products in one update. Adam has none."""
         total = 0
@@ -89,11 +95,10 @@ def _rules(params: Any) -> Any:
 
 def _muon() -> optax.GradientTransformation:
     """Orthogonalises the momentum of each matrix, and of each layer in a stack of them."""
-    sides = optax.contrib.MuonDimensionNumbers(-2, -1)
     return optax.chain(
         optax.contrib.scale_by_muon(
             ns_steps=_NEWTON_SCHULZ_STEPS,
-            weight_dimension_numbers=lambda updates: jax.tree.map(lambda _: sides, updates),
+            weight_dimension_numbers=lambda updates: jax.tree.map(lambda _: _SIDES, updates),
         ),
         optax.stateless_with_tree_map(lambda x, _: _ADAM_RMS * max(x.shape[-2:]) ** 0.5 * x),
     )
