@@ -26,6 +26,7 @@ from calm_jax.train.api import preset, train_model
 from calm_jax.train.cost import config_flops
 from calm_jax.train.metrics import read_metrics
 from calm_jax.train.plot import plot_validation
+from calm_jax.train.resuming import Begun
 
 PROMPTS = (
     "class Reader:\n\n    def __init__(self",
@@ -114,6 +115,9 @@ def run_quickstart(
         return read_metrics(folder / name, VALIDATION)[-1]
 
     with exclusive(folder):
+        begun = Begun.find(autoencoder)
+        if begun and begun.config.steps != max(steps // 2, 1):
+            raise InputError(f"{out} holds another run, with other `steps`. Choose another `out`.")
         stderr.print("1/4  Preparing this Python's standard library", style="bold")
         if not (folder / _CORPUS).exists():
             require_empty(folder, "quickstart")
@@ -126,7 +130,13 @@ def run_quickstart(
         train_model("tiny-autoencoder", data, autoencoder, mesh=mesh, **keys(max(steps // 2, 1), 0))
         stderr.print("3/4  Training CALM to predict the next vector", style="bold")
         run = train_model(
-            "tiny-calm", data, calm, autoencoder=autoencoder, mesh=mesh, **keys(steps, _POINTS)
+            "tiny-calm",
+            data,
+            calm,
+            autoencoder=autoencoder,
+            mesh=mesh,
+            min_reconstruction=0,  # it is reported below
+            **keys(steps, _POINTS),
         )
         rivals = _BASELINES.items() if baselines else ()
         references = {label: baseline(name, run.train_flops) for label, name in rivals}

@@ -15,7 +15,8 @@ def test_the_notebook_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     cells, names = json.loads((DOCS / "guide" / "notebook.ipynb").read_text())["cells"], {}
     for code in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
-        exec(code.replace("STEPS = 1500", "STEPS = 2").replace("/*.py", "/[a-c]*.py"), names)
+        code = code.replace("STEPS = 1500", "STEPS = 2").replace("/*.py", "/[a-c]*.py")
+        exec(code.replace("length = {", 'length = {"min_reconstruction": 0, '), names)
     assert "BrierLM: " in capsys.readouterr().out and names["result"].outputs[0].tokens
 
 

@@ -144,11 +144,20 @@ def test_a_token_model_converts_to_the_preset(calm, data, runs, tmp_path):
     assert config.has_logit_head and config.backbone.width == 32
 
 
-def test_what_only_the_first_recipe_suits_gets_it():
+def test_settings_that_a_preset_does_not_fit_are_refused(calm, data, tmp_path):
+    for name, change in (
+        ("tiny-calm", "block_size=1"),
+        ("tiny-calm", "solver=midpoint"),
+        ("tiny-autoencoder", "latent_size=10"),
+    ):
+        assert f"{name}-v1" in calm.refused(
+            "train", name, change, "--data", data, "--out", tmp_path
+        )
+    assert "tiny-calm-v1" in calm.refused("sweep", "tiny-calm", "block_size=4,1", "--dry-run")
+    assert "no model.head.rank" in calm.refused("plan", "tiny-calm", "rank=8", "head.kind=flow")
     joint = load_config("tiny-autoencoder-v1").model
-    assert load_config("tiny-calm", autoencoder=joint) == load_config("tiny-calm-v1")
-    for name, change in ("tiny-calm", "solver=midpoint"), ("tiny-autoencoder", "latent_size=10"):
-        assert load_config(name, [change]) == load_config(f"{name}-v1", [change])
+    with pytest.raises(calm_jax.InputError, match=r"per_token=true.*tiny-calm-v1"):
+        load_config("tiny-calm", autoencoder=joint)
     per_token = dataclasses.replace(joint, per_token=True)
     assert load_config("tiny-calm", autoencoder=per_token).model.has_logit_head
     with pytest.raises(calm_jax.InputError, match="per_token=true"):
@@ -157,14 +166,29 @@ def test_what_only_the_first_recipe_suits_gets_it():
         )
 
 
-def test_all_cells_of_a_sweep_and_their_autoencoders_get_one_recipe():
-    for axis, head, per_token in (
-        ("block_size=2,4", "logit", True),
-        ("block_size=4,1", "flow", False),
-    ):
-        for cell in read_cells("tiny-calm", [axis]):
-            assert cell.model.resolve().model.head.kind == head
-            assert cell.autoencoder.resolve().model.per_token == per_token
+@pytest.mark.parametrize(
+    ("name", "others", "latent_sizes"),
+    [
+        ("tiny-calm", [], [16, 32, 64]),
+        ("tiny-calm", ["head.kind=flow"], [16, 32, 64]),
+        ("hour-calm", [], [32, 64, 128]),
+        ("tiny-calm", ["latent_size=24"], [24, 24, 24]),
+        ("tiny-paper-calm", [], [32, 32, 32]),
+    ],
+)
+def test_a_tokens_own_code_keeps_its_size_as_k_changes(name, others, latent_sizes):
+    cells = read_cells(name, ["block_size=2,4,8", *others])
+    assert [cell.model.resolve().model.latent_size for cell in cells] == latent_sizes
+    assert [cell.autoencoder.resolve().model.latent_size for cell in cells] == latent_sizes
+
+
+@pytest.mark.trains
+def test_tokens_that_the_text_lacks_get_a_code_too(calm, data, tmp_path):
+    """The text has ten words, and the vocabulary 300 entries."""
+    calm("train", "tiny-autoencoder", "window=64", "--data", data, "--out", tmp_path)
+    model = calm_jax.load(tmp_path).model
+    tokens = np.arange(4 * model.config.vocab_size) % model.config.vocab_size
+    np.testing.assert_array_equal(model.decode(model.encode(tokens).mean).ravel(), tokens)
 
 
 @pytest.mark.trains
@@ -175,6 +199,7 @@ def test_a_run_of_the_first_presets_resumes_by_the_command_that_began_it(calm, d
     manifest = json.loads((run / "calm-run.json").read_text())
     del (
         manifest["presets"],
+        manifest["preset"],
         manifest["sums"],
         manifest["config"]["model"]["per_token"],
     )  # as the first release wrote it

@@ -52,3 +52,22 @@ def test_chip_hours_passes_and_a_chip_by_its_figures(calm, data):
     assert plan["chip_hours"] == pytest.approx(plan["train_flops"] / (0.4 * 100e12 * 3600))
     assert plan["chip_hours"] == pytest.approx(2 * plan["hours"])
     assert plan["passes"] == pytest.approx(plan["tokens"] / len(Corpus.open(data).train))
+
+
+def test_activations_are_computed_again_only_where_they_would_not_fit(calm):
+    def remat(topology, *overrides):
+        return calm("plan", "transformer-s", "--topology", topology, *overrides)["remat"]
+
+    assert not remat("h100-8") and remat("h100-8", "remat=true")
+    assert not remat("a100-40gb-8", "accumulate=16") and remat("a100-40gb-8", "accumulate=2")
+
+
+@pytest.mark.parametrize(("memory", "words"), [(2**34, "without remat"), (2**25, "with remat")])
+@pytest.mark.trains
+def test_the_trainer_decides_by_the_devices_memory(
+    calm, data, tmp_path, monkeypatch, memory, words
+):
+    monkeypatch.setattr("calm_jax.train.program.device_memory", lambda: memory)
+    command = "train", "tiny-transformer", "width=16", "muon=false", "steps=1", "--data", data
+    status, _, error = calm.run(*command, "--out", tmp_path)
+    assert status == 0 and words in " ".join(error.split())

@@ -11,6 +11,7 @@ FEW = (
     "lr=3e-4",
     "log_every=1",
     "valid_every=null",
+    "min_reconstruction=0",
 )
 
 

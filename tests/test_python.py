@@ -7,11 +7,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from helpers import losses, random_block, random_calm, random_transformer, reference
 
 import calm_jax
+from calm_jax.core.trees import named_arrays
 
 GUIDE = Path(__file__).parents[1] / "docs" / "guide"
 
@@ -40,10 +42,29 @@ def test_a_loop_of_ones_own_is_the_trainers(calm, data, tmp_path, monkeypatch):
 
     keys = {"steps": 4, "window": 32, "decay_until": 1000, "log_every": 1}
     calm_jax.train_model("tiny-autoencoder", "data", "autoencoder", **keys)
-    calm_jax.train_model("tiny-calm", "data", "calm", autoencoder="autoencoder", **keys)
+    calm_jax.train_model(
+        "tiny-calm", "data", "calm", autoencoder="autoencoder", min_reconstruction=0, **keys
+    )
     np.testing.assert_allclose(own["losses"], [x for _, x in losses(tmp_path / "calm")], 1e-5)
     assert calm("eval", "mine", "--data", "data", "--samples", 4) == own["scores"]
     assert calm("generate", "mine", "--prompt", " one")["outputs"][0]["tokens"]
+
+
+def test_the_guides_muon_orthogonalises_each_layer_and_no_table():
+    [line] = re.findall(r"^optimizer = optax.contrib.*", (GUIDE / "own-loop.md").read_text(), re.M)
+    config = calm_jax.preset("tiny-transformer", vocab_size=40, width=16, feed_forward=64)
+    names, rng = {"optax": optax, "config": config}, np.random.default_rng(0)
+    exec(line, names)
+    params = nnx.state(calm_jax.init_model(config), nnx.Param)
+    grads = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32), params)
+    optimizer = names["optimizer"]
+    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
+    updates = named_arrays(updates)
+    for table in updates["embedding.weight"], updates["output.weight"]:  # Adam's first is a sign
+        np.testing.assert_allclose(np.abs(table), np.abs(table).max(), rtol=1e-2)
+    layers = updates["backbone.layers.mlp.down.weight"]
+    singular = np.linalg.svd(layers / 1e-2, compute_uv=False)
+    assert layers.shape == (2, 64, 16) and 0.6 < singular.min() < singular.max() < 1.3
 
 
 @pytest.mark.trains

@@ -79,3 +79,31 @@ def test_labels_stay_text(tmp_path):
     row = {"labels": {"a": r"=SUM($\x$)"}, "loss": -1.5, "status": "done", "path": "run"}
     with open(write_report([row], tmp_path)["table"]) as file:
         assert list(csv.reader(file))[1][:2] == [r"'=SUM($\x$)", "-1.5"]
+
+
+def test_an_axis_of_configs_gets_the_plot_against_flops(tmp_path):
+    rows = [
+        {
+            "labels": {"config": name},
+            "train_flops": flops,
+            "brier_lm": 2.0,
+            "status": "done",
+            "path": "run",
+        }
+        for name, flops in (("tiny-calm", 1e9), ("tiny-block", 2e9))
+    ]
+    assert write_report(rows, tmp_path)["scaling_plot"] == str(tmp_path / "scaling.png")
+    assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "folders"),
+    [
+        (["samples", "head.samples=2,4"], ["run-5ad73384ff", "run-fed9af3a67"]),
+        (["tiny-calm", "block_size=2,8", "steps=3000"], ["run-549a0393db", "run-0748da3de7"]),
+        (["day-calm", "remat=true,false"], ["run-f98195da2f", "run-cbc7049b9e"]),
+    ],
+)
+def test_a_sweep_of_the_second_release_keeps_its_folders(arguments, folders):
+    cells = read_cells(arguments[0], arguments[1:], edition=2)
+    assert [cell.folder for cell in cells] == folders

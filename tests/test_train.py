@@ -118,6 +118,7 @@ def test_training_on_an_imported_autoencoder(calm, tmp_path):
     calm("prepare", source, "--tokenizer", folder, "--out", tmp_path / "data")
     folders = "--data", tmp_path / "data", "--autoencoder", folder, "--out", tmp_path / "run"
     sizes = "block_size=2", "latent_size=16", "packing=paper", "share_target_noise=false"
+    sizes += ("min_reconstruction=0",)  # its weights are random
     calm("train", *SMALL_CALM, *sizes, *folders, "--steps", 30)
     assert losses(tmp_path / "run")[-1][1] < losses(tmp_path / "run")[0][1]
 

@@ -77,11 +77,11 @@ def command(
     """Train or fine-tune an autoencoder or a language model, or resume doing so."""
     given: Any = options.arguments(locals()) | {"mix": _weights(mix), "profile": _steps(profile)}
     reuse_freed_memory(of_any_size=True)
-    if (distributed or coordinator) and not init:  # a mistake should not wait for other hosts
+    if (distributed or coordinator) and not init:
         prepare_for_several_hosts()
-        from calm_jax.train.config import load_config
+        from calm_jax.train.api import check_early
 
-        load_config(config, overrides or ())
+        check_early(config, overrides or (), out)
     given = join_hosts(given)
     result = calm_jax.train_model(**given)
     if dry_run:

@@ -1,4 +1,4 @@
-# The same as hour-autoencoder, trained for longer, so that rarer tokens get a code. Untuned.
+# The same as hour-autoencoder, trained for longer. Untuned.
 base: hour-autoencoder
 optimizer: {decay_until: 20000}
 steps: 20000

@@ -6,4 +6,3 @@ data: {window: 1024, batch_size: 256}
 optimizer: {lr: 1.5e-3, warmup: 500, decay_until: 80000}
 steps: 80000
 valid_every: 4000
-remat: true

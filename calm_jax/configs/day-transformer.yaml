@@ -6,4 +6,3 @@ data: {window: 1024, batch_size: 256}
 optimizer: {lr: 1.5e-3, warmup: 500, decay_until: 29000}
 steps: 29000
 valid_every: 4000
-remat: true

@@ -9,6 +9,7 @@ model:
   decoder_layers: 0
   token_dropout: 0
   latent_dropout: 0
+  random_tokens: 0.1
   kl_weight: 0.01
 data: {window: 1024, batch_size: 64}
 optimizer: {lr: 2e-2, warmup: 50, weight_decay: 0, decay_until: 4000}

@@ -9,6 +9,7 @@ model:
   decoder_layers: 0
   token_dropout: 0
   latent_dropout: 0
+  random_tokens: 0.1
   kl_weight: 0.01
 data: {window: 256, batch_size: 8}
 optimizer: {lr: 3e-2, warmup: 20, weight_decay: 0, decay_until: 1000}

@@ -7,4 +7,3 @@ optimizer: {lr: 3e-4, warmup: 2000}
 steps: 250000
 valid_every: 5000
 keep_every: 50000
-remat: true

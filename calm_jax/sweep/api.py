@@ -17,11 +17,11 @@ from calm_jax.sweep.grid import SweepCell, read_cells
 from calm_jax.sweep.learning import compare, rivals
 from calm_jax.sweep.run import MANIFEST, Sweep
 from calm_jax.train.config import (
+    EDITION,
     Overrides,
     as_assignments,
     autoencoder_preset,
     edition_of,
-    in_edition,
 )
 from calm_jax.train.cost import config_flops
 
@@ -134,10 +134,12 @@ def compare_learning(
     corpus, folder, changes = Mixture.open([data]), as_path(out), as_assignments(overrides)
     autoencoder = autoencoder or autoencoder_preset(calm) or "tiny-autoencoder"
     configs = {"calm": calm, "autoencoder": autoencoder, "token": token}
-    choices: Any = {"seeds": list(dict.fromkeys(seeds)), "points": points}
-    choices["vocab_size"] = corpus.tokenizer.vocab_size
-    cells = in_edition(
-        edition_of(MANIFEST, folder),
-        lambda edition: rivals(configs, changes, **choices, edition=edition),
+    cells = rivals(
+        configs,
+        changes,
+        seeds=list(dict.fromkeys(seeds)),
+        points=points,
+        vocab_size=corpus.tokenizer.vocab_size,
+        edition=edition_of(MANIFEST, folder) or EDITION,
     )
     return Result(compare(Sweep(corpus, [os.fspath(data)], folder, as_mesh(mesh), None), cells))

@@ -19,7 +19,6 @@ from calm_jax.train.config import (
     TrainConfig,
     autoencoder_preset,
     departures,
-    in_edition,
     load_config,
     presets,
 )
@@ -94,7 +93,7 @@ def read_cells(
         overrides: One with commas, such as `lr=1e-3,2e-3`, is one more axis.
         common: Overrides for the autoencoders too.
         autoencoder: The config of one that is already trained.
-        edition: Of the presets. By default the newest that suits every cell.
+        edition: Of the presets. By default today's.
     """
     sweep = _read(name)
     fixed = _assignments(sweep.get("set") or {}, "set")
@@ -117,17 +116,16 @@ def read_cells(
     if (count := math.prod(map(len, axes.values()))) > MAX_CELLS:
         raise InputError(f"The grid has {count:,} cells, and the limit is {MAX_CELLS:,}.")
 
-    def cell(point: tuple[str, ...], edition: int) -> SweepCell:
+    def cell(point: tuple[str, ...]) -> SweepCell:
         labels = dict(zip(axes, point, strict=True))
         changes = fixed + [change for axis in axes for change in axes[axis][labels[axis]]]
         try:
-            return make_cell(sweep, labels, changes, autoencoder, edition)
+            return make_cell(sweep, labels, changes, autoencoder, edition or EDITION)
         except InputError as error:
             where = ", ".join(f"{axis}={label}" for axis, label in labels.items())
             raise InputError(f"At {where}: {error}") from None
 
-    every = list(itertools.product(*axes.values()))
-    return in_edition(edition, lambda edition: [cell(point, edition) for point in every])
+    return [cell(point) for point in itertools.product(*axes.values())]
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -219,6 +217,10 @@ def make_cell(
         if not isinstance(first.model, AutoencoderConfig):
             raise InputError(f"{name} is not the config of an autoencoder.")
         frozen = first.model
+        if frozen.per_token and not config.model.has_logit_head:  # its size may follow K
+            size = f"latent_size={frozen.latent_size}"
+            model = model._replace(overrides=(*model.overrides, size))
+            config = model.resolve()
         _check(frozen, None, first.data.window)
     elif not named and any(_split(change)[0] == {"autoencoder"} for change in changes):
         raise InputError("This sweep has no autoencoder to train, so it takes no autoencoder.KEY.")

@@ -60,7 +60,7 @@ def write_report(rows: Sequence[dict[str, Any]], out: Path) -> dict[str, str]:
             axes.locator_params(axis="x", nbins=5)
         panels[0].set_ylabel(", ".join(rows[0]["labels"]))
     paths = {"table": str(table_path), "plot": str(plot_path)}
-    if "size" in rows[0]["labels"]:
+    if {"config", "size"} & rows[0]["labels"].keys():
         _plot_against_flops(rows, figures, scaling := out / "scaling.png")
         paths["scaling_plot"] = str(scaling)
     return paths
@@ -69,7 +69,7 @@ def write_report(rows: Sequence[dict[str, Any]], out: Path) -> dict[str, str]:
 def _plot_against_flops(
     rows: Sequence[dict[str, Any]], figures: list[dict[str, Any]], path: Path
 ) -> None:
-    """A line joins the cells that differ only along the axis `size`."""
+    """A line joins the cells that differ only along the axis `size`, if there is one."""
     lines: dict[str, list[dict[str, Any]]] = {}
     for row, found in zip(rows, figures, strict=True):
         others = (label for axis, label in row["labels"].items() if axis != "size")

@@ -90,9 +90,10 @@ class Sweep:
 
     def _train(self, recipe: RunConfig, run: Path, autoencoder: Path | None) -> dict[str, Any]:
         folders = [corpus.folder for corpus in self.data.corpora]
-        summary = train_model(
-            recipe.resolve(), folders, run, autoencoder=autoencoder, mesh=self.mesh
-        )
+        config = recipe.resolve()
+        if not self.autoencoder:  # a poor one of the sweep's own is a result, and is in its table
+            config = dataclasses.replace(config, min_reconstruction=0)
+        summary = train_model(config, folders, run, autoencoder=autoencoder, mesh=self.mesh)
         return {key: value for key, value in summary.items() if key != "tokens"}
 
     def _contents(self, run: Path) -> list[Any]:

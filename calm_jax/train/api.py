@@ -9,15 +9,19 @@ from typing import Any
 from jax.sharding import Mesh
 
 from calm_jax._util.config import flatten
-from calm_jax._util.paths import PathLike, as_path, several
+from calm_jax._util.paths import Path, PathLike, as_path, several
 from calm_jax._util.results import Result
 from calm_jax.core.mesh import as_mesh, read_mesh
+from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
 from calm_jax.io.load import locate
+from calm_jax.io.run import MANIFEST
+from calm_jax.io.stored import Stored
 from calm_jax.text import tfds
 from calm_jax.text.tokenizer import Tokenizer
-from calm_jax.train.config import Overrides, TrainConfig, as_assignments, load_config
+from calm_jax.train.config import Overrides, TrainConfig, as_assignments, load_config, preset_of
 from calm_jax.train.inputs import model_defaults, open_data, read_model, run_config
+from calm_jax.train.resuming import Begun
 from calm_jax.train.trainer import rehearse, train
 
 
@@ -98,22 +102,49 @@ def train_model(
     names = [os.fspath(name) for name in several(data)]
     if dry_run and any(name.startswith(tfds.PREFIX) for name in names):
         raise InputError("`dry_run` needs prepared folders, since it prepares nothing.")
-    if not init and not isinstance(config, TrainConfig):  # a mistake should not wait for the data
-        load_config(os.fspath(config), changes)
+    if not init and not isinstance(config, TrainConfig):
+        check_early(os.fspath(config), changes, run)
     paths = [locate(name) if name else None for name in (autoencoder, init)]
     mixture = open_data(names, mix, run, paths[0] or paths[1])
     frozen, start = (read_model(path, mixture) if path else None for path in paths)
-    if not isinstance(config, TrainConfig):
+    if isinstance(config, TrainConfig):
+        name, config = None, _fitted(config, mixture, run, frozen, start)
+    else:
+        name = preset_of(os.fspath(config))
         config = run_config(os.fspath(config), changes, mixture, run, frozen, start)
-    elif start:
-        _require_same_backbone(config, start.config)
-    elif config.model.vocab_size == type(config.model).vocab_size:  # left as it was
-        sized = dataclasses.replace(config.model, **model_defaults(mixture, frozen))
-        config = dataclasses.replace(config, model=sized)
     if dry_run:
         return Result(rehearse(config, mixture, run, autoencoder=frozen, init=start))
-    options: Any = {"autoencoder": frozen, "init": start, "profile": profile, "wandb": wandb}
-    return Result(train(config, mixture, run, as_mesh(mesh), **options))
+    summary = train(
+        config,
+        mixture,
+        run,
+        as_mesh(mesh),
+        autoencoder=frozen,
+        init=start,
+        profile=profile,
+        wandb=wandb,
+        preset=name,
+    )
+    return Result(summary)
+
+
+def check_early(name: str, overrides: Sequence[str], out: PathLike) -> None:
+    """A mistake in a new run's config should wait neither for the data nor for other hosts."""
+    if not MANIFEST.is_in(as_path(out)):
+        load_config(name, overrides)
+
+
+def _fitted(
+    config: TrainConfig, data: Mixture, out: Path, autoencoder: Stored | None, init: Stored | None
+) -> TrainConfig:
+    """A whole config, with what follows from the run's inputs and from its past."""
+    if init:
+        _require_same_backbone(config, init.config)
+    elif config.model.vocab_size == type(config.model).vocab_size:  # left as it was
+        sized = dataclasses.replace(config.model, **model_defaults(data, autoencoder))
+        config = dataclasses.replace(config, model=sized)
+    begun = Begun.find(out)
+    return begun.resumed_as(config) if begun else config
 
 
 def _require_same_backbone(config: TrainConfig, stored: Any) -> None:
@@ -121,7 +152,9 @@ def _require_same_backbone(config: TrainConfig, stored: Any) -> None:
     if not (hasattr(config.model, "backbone") and hasattr(stored, "backbone")):
         return
     ours, theirs = (flatten(one.backbone.to_dict()) for one in (config.model, stored))
-    for key in (key for key in theirs if ours.get(key) != theirs[key]):
+    differing = [key for key in theirs if ours.get(key) != theirs[key]]
+    if differing:
+        key = differing[0]
         raise InputError(
             f"backbone.{key} is {ours.get(key)} in the config and {theirs[key]} in `init`. Give "
             "the preset by its name, which then takes that model's settings."

@@ -1,21 +1,27 @@
 """The config of a training run: presets, YAML files and overrides."""
 
-import contextlib
 import dataclasses
-import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
 
 import jax
 
-from calm_jax._util.config import Bound, Config, Count, Natural, flatten, from_dict, unknown_key
+from calm_jax._util.config import (
+    Bound,
+    Config,
+    Count,
+    Fraction,
+    Natural,
+    flatten,
+    from_dict,
+    unknown_key,
+)
 from calm_jax._util.manifests import Manifest
 from calm_jax._util.paths import Path, as_path, is_file, several
-from calm_jax._util.progress import warn
 from calm_jax._util.yaml_files import parse_yaml, read_yaml
 from calm_jax.errors import InputError
-from calm_jax.heads import HEADS
+from calm_jax.heads import HEADS, LogitHeadConfig
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import (
     MODELS,
@@ -27,9 +33,9 @@ from calm_jax.models import (
 from calm_jax.train.optimizer import OptimizerConfig
 
 PRESETS = Path(__file__).parent.parent / "configs"
-EDITION = 2  # of the presets. One that has changed is kept as NAME-v1
+EDITION = 3  # of the presets. Work that began under an earlier one goes on with that
 
-_Resolved = TypeVar("_Resolved")
+_EARLIER_KEYS = PRESETS / "editions" / "2.yaml"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,8 +61,9 @@ class TrainConfig(Config):
     valid_samples: Annotated[int, Bound(lambda n: n >= 2, "at least 2")] = 2
     valid_prompt: str = ""
     max_skipped_steps: Natural = 0  # whose loss or gradient is not finite
+    min_reconstruction: Fraction = 0.8  # of the data's tokens, by the autoencoder of a new CALM run
     accumulate: Count = 1  # parts of a batch, run one after another
-    remat: bool = False  # compute each layer's activations again instead of storing them
+    remat: bool | None = None  # compute activations again; by default if they would not fit
     seed: Natural = 0
     dtype: Literal["float32", "bfloat16"] | None = None  # by platform
 
@@ -67,21 +74,6 @@ class TrainConfig(Config):
     def is_due(self, step: int, every: int | None) -> bool:
         """Whatever happens every so many steps also happens at the last."""
         return every is not None and (step % every == 0 or step == self.steps)
-
-
-# A run may change these when it resumes. None changes a step's result beyond rounding.
-FREE_KEYS = {
-    *("steps", "log_every", "checkpoint_every", "keep_last", "keep_every", "max_skipped_steps"),
-    *("valid_every", "valid_windows", "valid_samples", "valid_prompt"),
-    *(
-        "accumulate",
-        "remat",
-        "model.head.kernel",
-        "model.head.sampling_steps",
-        "model.head.solver",
-        "model.head.clip",
-    ),
-}
 
 
 Overrides: TypeAlias = Mapping[str, Any] | Sequence[str]  # the latter as KEY=VALUE
@@ -122,6 +114,11 @@ def kind_of(name: str) -> Any:
     return model.get("kind") if isinstance(model, dict) else None
 
 
+def preset_of(name: str) -> str | None:
+    """The preset that `name` is, or that the file `name` extends."""
+    return name if name in presets() else _read_file(name).get("base")
+
+
 def load_config(
     name: str,
     overrides: Sequence[str] = (),
@@ -138,39 +135,85 @@ def load_config(
         model: The config of a model to start from. It takes the place of a preset's. That of a
             backbone takes the place of a preset's backbone.
         autoencoder: The config of the one that a CALM model will be given.
-        edition: Of the presets. By default the newest that suits the other arguments.
+        edition: Of the presets. By default today's.
     """
+    edition = edition or EDITION
 
     def resolve(edition: int) -> TrainConfig:
-        config = _overridden(_read(name, model, edition), overrides, defaults)
+        before = _read(name, model, edition)
+        raw = _overridden(before, overrides)
+        if edition == EDITION:
+            raw = _keeping_code_size(before, raw, overrides, autoencoder)
+        config = from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
         if isinstance(config.model, CalmConfig):
             config.model.check_head(autoencoder)
         return config
 
-    return in_edition(edition, resolve)
-
-
-def in_edition(edition: int | None, resolve: Callable[[int], _Resolved]) -> _Resolved:
-    """Without an `edition`, today's gives way to the first, with a notice, if only that suits."""
     try:
-        return resolve(edition or EDITION)
+        config = resolve(edition)
     except InputError as error:
-        with contextlib.suppress(InputError):
-            resolved = resolve(edition or 1)
-            _warn_once(
-                "These settings suit only the tiny presets' first recipes (NAME-v1), which learn "
-                f"less, so those are used. Today's refuse them: {str(error).split(' Did you')[0]}"
-            )
-            return resolved
-        raise
+        try:
+            resolve(1)
+        except InputError:
+            raise error from None
+        first = preset_in(str(preset_of(name)), 1)
+        raise InputError(f"{error} These settings do fit the preset {first}.") from None
+    if edition < EDITION or "optimizer.decay_until" in given_keys(name, overrides, config):
+        return config
+    return decaying_to_the_end(config)
 
 
-_warn_once = functools.cache(warn)
+def _keeping_code_size(
+    before: dict[str, Any],
+    raw: dict[str, Any],
+    overrides: Sequence[str],
+    autoencoder: AutoencoderConfig | None,
+) -> dict[str, Any]:
+    """Where each token has a code of its own, the latent grows with K unless its size is given."""
+    old, new = flatten(before), flatten(raw)
+    given = {override.partition("=")[0].strip().removeprefix("model.") for override in overrides}
+    if "block_size" not in given or "latent_size" in given:
+        return raw
+    if autoencoder and autoencoder.per_token and new.get("model.kind") == CalmConfig.kind:
+        return _merge(raw, {"model": {"latent_size": autoencoder.latent_size}})
+    if not (new.get("model.per_token") or new.get("model.head.kind") == LogitHeadConfig.kind):
+        return raw
+    sizes = {
+        "block_size": old.get("model.block_size", AutoencoderConfig.block_size),
+        "latent_size": old.get("model.latent_size", AutoencoderConfig.latent_size),
+    }
+    usual = from_dict(AutoencoderConfig, sizes, "model.")
+    wanted = from_dict(AutoencoderConfig, {"block_size": new["model.block_size"]}, "model.")
+    latent_size = wanted.block_size * usual.latent_size // usual.block_size
+    return _merge(raw, {"model": {"latent_size": latent_size}})
 
 
-def _overridden(
-    raw: dict[str, Any], overrides: Sequence[str], defaults: Mapping[str, Any] | None
-) -> TrainConfig:
+def decaying_to_the_end(config: TrainConfig) -> TrainConfig:
+    """A run that outlasts its decay would spend the rest of its steps at the lowest rate."""
+    if config.steps <= (config.optimizer.decay_until or config.steps):
+        return config
+    optimizer = dataclasses.replace(config.optimizer, decay_until=config.steps)
+    return dataclasses.replace(config, optimizer=optimizer)
+
+
+def given_keys(name: str, overrides: Sequence[str], config: TrainConfig) -> set[str]:
+    """Those that the user wrote, in a file or as overrides, and that do not come from a preset."""
+    return set(flatten(_overridden(_merge(_kinds(config.to_dict()), _own_keys(name)), overrides)))
+
+
+def laid_over(config: TrainConfig, name: str, overrides: Sequence[str]) -> TrainConfig:
+    """`config`, changed by the `given_keys` alone."""
+    return from_dict(TrainConfig, _overridden(_merge(config.to_dict(), _own_keys(name)), overrides))
+
+
+def _own_keys(name: str) -> dict[str, Any]:
+    if name in presets():
+        return {}
+    return {key: value for key, value in _read_file(name).items() if key != "base"}
+
+
+def _overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    head_keys = set[str]()
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
@@ -180,18 +223,30 @@ def _overridden(
         for word in reversed(key.split(".")):
             change = {word: change}
         raw = _merge(raw, change)
-    return from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
+        head_keys |= {name for name in flatten(change) if name.startswith("model.head.")}
+    dropped = sorted(head_keys - flatten(raw).keys())
+    if dropped:
+        raise InputError(f"The head that a later override chooses has no {dropped[0]}.")
+    return raw
 
 
-def _read(name: str, model: Config | None = None, edition: int = EDITION) -> dict[str, Any]:
-    name = preset_in(name, edition)
+def _read_file(name: str) -> dict[str, Any]:
     path = PRESETS / f"{name}.yaml" if name in presets() else as_path(name)
     if not is_file(path):
         raise InputError(f"{name} is neither a file nor a preset ({', '.join(presets())}).")
     raw = read_yaml(path)
-    if (base := raw.pop("base", None)) is not None:
-        if base not in presets():
-            raise InputError(f"In {path}, base must be a preset: {', '.join(presets())}.")
+    if raw.get("base") not in (None, *presets()):
+        raise InputError(f"In {path}, base must be a preset: {', '.join(presets())}.")
+    return raw
+
+
+def _read(name: str, model: Config | None = None, edition: int = EDITION) -> dict[str, Any]:
+    name = preset_in(name, edition)
+    raw = _read_file(name)
+    if edition <= 2:
+        raw = _merge(raw, read_yaml(_EARLIER_KEYS).get(name, {}))
+    base = raw.pop("base", None)
+    if base:
         raw = _merge(_read(base, None if name in presets() else model, edition), raw)
     if model is None:
         return raw
@@ -237,6 +292,7 @@ def departures(config: TrainConfig) -> dict[str, Any]:
     """The kinds, and the keys that differ from their defaults. A new key changes neither."""
     kinds = _kinds(raw := config.to_dict())
     usual = flatten(from_dict(TrainConfig, kinds).to_dict())
+    raw["remat"] = config.remat or None  # false was once its default
     return flatten(kinds) | {k: v for k, v in flatten(raw).items() if usual.get(k) != v}
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from calm_jax._util.paths import Path, as_path
@@ -11,6 +12,7 @@ from calm_jax._util.progress import warn
 from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.core.trees import with_arrays
 from calm_jax.core.types import compute_dtype
+from calm_jax.data.batches import training_batches
 from calm_jax.data.prepare import prepare
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
@@ -24,9 +26,13 @@ from calm_jax.models import (
     TransformerConfig,
 )
 from calm_jax.text import tfds
+from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train.config import TrainConfig, edition_of, kind_of, load_config
+from calm_jax.train.resuming import Begun
 from calm_jax.train.tasks import TASKS, TrainingTask
+
+_CHECKED_WINDOWS, _CHECKED_TOKENS = 16, 256  # of the data, on which an autoencoder is tried
 
 
 def open_data(
@@ -88,21 +94,27 @@ def run_config(
     out: Path,
     autoencoder: Stored | None = None,
     init: Stored | None = None,
-    edition: int | None = None,
 ) -> TrainConfig:
     """The config `name` for the run at `out`, with what follows from its inputs."""
     defaults, given = model_defaults(data, autoencoder), init and init.config
     if given and is_conversion(init, autoencoder, kind_of(name)):
         given, defaults["tied"] = given.backbone, given.tied
     frozen = autoencoder and autoencoder.config
-    return load_config(
-        name,
-        overrides,
-        defaults=defaults,
-        model=given,
-        autoencoder=frozen if isinstance(frozen, AutoencoderConfig) else None,
-        edition=edition or on_leader(lambda: edition_of(MANIFEST, out)),
-    )
+
+    def resolve(edition: int | None) -> TrainConfig:
+        return load_config(
+            name,
+            overrides,
+            defaults=defaults,
+            model=given,
+            autoencoder=frozen if isinstance(frozen, AutoencoderConfig) else None,
+            edition=edition,
+        )
+
+    begun = Begun.find(out)
+    if begun:
+        return begun.resumed_by(name, overrides, resolve)
+    return resolve(on_leader(lambda: edition_of(MANIFEST, out)))
 
 
 def make_task(
@@ -124,11 +136,6 @@ def make_task(
         )
     if autoencoder and not isinstance(autoencoder.config, AutoencoderConfig):
         raise InputError(f"`autoencoder` is a {autoencoder.config.kind} model.")
-    if autoencoder and autoencoder.config.per_token and not wanted.has_logit_head:
-        warn(
-            f"The {wanted.head.kind} head learns poorly from an autoencoder with per_token. "
-            "Train it on one such as tiny-autoencoder-v1."
-        )
     if config.model.vocab_size < tokenizer.rows_needed(config.model.block_size):
         raise InputError(
             f"model.vocab_size is {config.model.vocab_size}, and the tokenizer of "
@@ -152,3 +159,42 @@ def make_task(
     if autoencoder:
         return task, GivenWeights(build(frozen, autoencoder), model)
     return task, GivenWeights(model.autoencoder if frozen else None, model)
+
+
+def require_useful_autoencoder(
+    config: TrainConfig, data: Mixture, autoencoder: Autoencoder | None
+) -> None:
+    """Before a run begins, since CALM can write only what its autoencoder decodes."""
+    if autoencoder is None:
+        return
+    if autoencoder.config.per_token and not getattr(config.model, "has_logit_head", False):
+        warn(
+            "Only the logit head learns well from an autoencoder with per_token. "
+            "Train this one on one such as tiny-paper-autoencoder."
+        )
+    if not config.min_reconstruction:
+        return
+    share = _reconstructed_share(config, data, autoencoder)
+    if share < config.min_reconstruction:
+        raise InputError(
+            f"The autoencoder reconstructs {share:.1%} of this data's tokens, and CALM can write "
+            "only what it decodes. Train it for longer, or on this data. To go on regardless, "
+            f"set min_reconstruction=0 in place of {config.min_reconstruction}."
+        )
+
+
+def _reconstructed_share(config: TrainConfig, data: Mixture, autoencoder: Autoencoder) -> float:
+    size = config.model.block_size
+    [marked] = training_batches(
+        data,
+        batch_size=min(config.data.batch_size, _CHECKED_WINDOWS),
+        window=min(config.data.window, max(_CHECKED_TOKENS // size, 2) * size),
+        packing="documents",
+        block_size=size,
+        seed=config.seed,
+        steps=range(1),
+    )
+    tokens = unmarked(marked)
+    round_trip = jax.jit(lambda model, tokens: model.decode(model.encode(tokens).mean))
+    decoded = np.asarray(round_trip(autoencoder, tokens)).reshape(tokens.shape)
+    return float(np.mean((decoded == tokens)[tokens != data.tokenizer.pad]))

@@ -20,10 +20,11 @@ from calm_jax._util.storage import names_in, require_empty, write_atomically
 from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
-from calm_jax.io.checkpoints import latest_step
+from calm_jax.io.checkpoints import latest_step, saved_steps
 from calm_jax.io.run import CHECKPOINTS, CONFIG, MANIFEST, PREPARED_PREFIX
-from calm_jax.train.config import EDITION, FREE_KEYS, TrainConfig, edition_of
+from calm_jax.train.config import EDITION, TrainConfig, edition_of
 from calm_jax.train.inputs import GivenWeights
+from calm_jax.train.resuming import DECAY, FREE_KEYS
 
 _PATIENCE = 5.0  # seconds for a new file to show on a network file system
 
@@ -56,12 +57,14 @@ def require_shared(out: Path) -> None:
 
 
 def describe_run(
-    out: Path, config: TrainConfig, data: Mixture, start: GivenWeights
+    out: Path, config: TrainConfig, data: Mixture, start: GivenWeights, preset: str | None = None
 ) -> dict[str, Any]:
     return {
         "id": uuid.uuid4().hex,
         "presets": edition_of(MANIFEST, out) or EDITION,
+        "preset": preset,
         "config": config.to_dict(),
+        "kept": [],
         "data": [
             {"path": str(corpus.folder), "sha256": corpus.train.sha256, "share": round(share, 9)}
             for corpus, share in zip(data.corpora, data.shares, strict=True)
@@ -69,7 +72,7 @@ def describe_run(
         "autoencoder": _describe(start.autoencoder),
         "init": _describe(start.model),
         "files": file_sums(data.tokenizer.files()),
-        "provenance": [_provenance()],
+        "provenance": [_provenance(config)],
     }
 
 
@@ -78,7 +81,9 @@ def check_run(out: Path, manifest: dict[str, Any]) -> int:
     step = latest_step(out / CHECKPOINTS) or 0
     if not MANIFEST.is_in(out):
         require_empty(out, "run", ours=(PREPARED_PREFIX,))
-    elif step and (changes := _changes(MANIFEST.read(out), manifest)):
+        return step
+    changes = _changes(MANIFEST.read(out), manifest, step) if step else []
+    if changes:
         raise InputError(
             f"{out} holds another run: {'; '.join(changes)}. "
             f"Repeat its settings, which {out / CONFIG} holds, or choose another `out`."
@@ -86,11 +91,20 @@ def check_run(out: Path, manifest: dict[str, Any]) -> int:
     return step
 
 
-def open_run(out: Path, config: TrainConfig, data: Mixture, start: GivenWeights) -> int:
+def open_run(
+    out: Path, config: TrainConfig, data: Mixture, start: GivenWeights, preset: str | None
+) -> int:
     """Records the run in `out`, which the caller has locked, and returns the steps already done."""
-    if step := check_run(out, manifest := describe_run(out, config, data, start)):
+    manifest = describe_run(out, config, data, start, preset)
+    step = check_run(out, manifest)
+    if step:
         stored = MANIFEST.read(out)
-        manifest |= {"id": stored["id"], "provenance": stored["provenance"] + [_provenance()]}
+        manifest |= {
+            "id": stored["id"],
+            "preset": stored.get("preset"),
+            "kept": _kept_so_far(out, stored),
+            "provenance": stored["provenance"] + manifest["provenance"],
+        }
         if step >= config.steps:  # nothing is trained, but a damaged tokenizer is mended
             manifest = stored | {"files": manifest["files"]}
             config = from_dict(TrainConfig, stored["config"])
@@ -100,14 +114,26 @@ def open_run(out: Path, config: TrainConfig, data: Mixture, start: GivenWeights)
     return step
 
 
-def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+def kept_steps(out: Path) -> list[int]:
+    """The checkpoints that an earlier start of the run kept for good."""
+    return MANIFEST.read(out).get("kept", [])
+
+
+def _kept_so_far(out: Path, stored: dict[str, Any]) -> list[int]:
+    every, earlier = stored["config"].get("keep_every"), stored.get("kept", [])
+    saved = reversed(saved_steps(out / CHECKPOINTS))
+    return [step for step in saved if step in earlier or (every and step % every == 0)]
+
+
+def _changes(stored: dict[str, Any], wanted: dict[str, Any], step: int) -> list[str]:
     # Parsing gives the keys of later releases their defaults.
     old = flatten(from_dict(TrainConfig, stored["config"]).to_dict())
     new = flatten(wanted["config"])
+    free = FREE_KEYS if step < new["steps"] else FREE_KEYS - {DECAY}  # which only new steps follow
     changes = [
         f"{key} was {old[key]} and is now {new[key]}"
         for key in old
-        if key in new and key not in FREE_KEYS and old[key] != new[key]
+        if key in new and key not in free and old[key] != new[key]
     ]
     identities = {
         "`data` or `mix`": lambda run: [(part["sha256"], part["share"]) for part in run["data"]],
@@ -132,11 +158,13 @@ def _describe(model: Any) -> dict[str, Any] | None:
     return {"config": model.config.to_dict(), "sha256": digest.hexdigest()}
 
 
-def _provenance() -> dict[str, Any]:
+def _provenance(config: TrainConfig) -> dict[str, Any]:
     libraries = {n: importlib.metadata.version(n) for n in ("jax", "flax", "optax", "grain")}
     return {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": {"calm-jax": __version__, "python": platform.python_version(), **libraries},
         "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "processes": jax.process_count(),
+        "steps": config.steps,
+        "decay_until": config.optimizer.decay_until,
     }

@@ -25,11 +25,11 @@ from calm_jax.io.stored import Stored
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.cost import step_flops
-from calm_jax.train.inputs import GivenWeights, make_task
+from calm_jax.train.inputs import GivenWeights, make_task, require_useful_autoencoder
 from calm_jax.train.metrics import read_metrics
 from calm_jax.train.monitor import Job, Monitor
 from calm_jax.train.preemption import stop_requests
-from calm_jax.train.run_folder import check_run, describe_run, open_run, require_shared
+from calm_jax.train.run_folder import check_run, describe_run, kept_steps, open_run, require_shared
 from calm_jax.train.step import TrainState
 
 
@@ -43,18 +43,21 @@ def train(
     init: Stored | None = None,
     profile: range | None = None,
     wandb: str | None = None,
+    preset: str | None = None,
 ) -> dict[str, Any]:
     """Trains up to `config.steps`, from the last checkpoint in `out` if there is one."""
     task, start = make_task(config, data, autoencoder, init)
     program.require_even_batch(config, mesh)
     program.require_memory(task, config, start.autoencoder, mesh)
+    if not on_leader(lambda: checkpoints.latest_step(out / CHECKPOINTS)):
+        require_useful_autoencoder(config, data, start.autoencoder)
     if config.valid_every and not any(len(corpus.valid) for corpus in data.corpora):
         warn("The data has no validation split, so there will be no validation scores.")
     job = Job(config, task, data, out, mesh, profile, wandb)
     with contextlib.ExitStack() as lock, exact_products(task.dtype):
         on_leader(lambda: lock.enter_context(exclusive(out)))
         require_shared(out)
-        done = on_leader(lambda: open_run(out, config, data, start))
+        done = on_leader(lambda: open_run(out, config, data, start, preset))
         if done:
             state, done = _last_sound_state(job, start)
             stderr.print(f"{out} is at step {done:,} of {config.steps:,}.")
@@ -77,6 +80,8 @@ def rehearse(
     task, start = make_task(config, data, autoencoder, init)
     program.require_even_batch(config, jax.sharding.AbstractMesh((), ()))
     done = check_run(out, describe_run(out, config, data, start))
+    if not done:
+        require_useful_autoencoder(config, data, start.autoencoder)
     tokens = config.steps * config.data.batch_size * config.data.window
     return {
         "dry_run": True,
@@ -94,13 +99,14 @@ def _parameters(state: TrainState) -> int:
     return count_elements(nnx.state(state.model, nnx.Param))
 
 
-def _announce(job: Job, state: TrainState) -> None:
-    config, device = job.config, job.mesh.devices.flat[0].device_kind
+def _announce(job: Job, config: TrainConfig, state: TrainState) -> None:
+    device = job.mesh.devices.flat[0].device_kind
     axes = ",".join(f"{name}={size}" for name, size in job.mesh.shape.items() if size > 1)
     stderr.print(
         f"{_parameters(state):,} parameters on {job.mesh.size} × {device} in "
         f"{job.task.dtype.name}, mesh {axes or 'data=1'}: {config.steps:,} steps of "
-        f"{config.data.batch_size:,} × {config.data.window:,} tokens. Compiling…"
+        f"{config.data.batch_size:,} × {config.data.window:,} tokens, "
+        f"{'with' if config.remat else 'without'} remat. Compiling…"
     )
 
 
@@ -153,8 +159,9 @@ def _batches(job: Job, done: int) -> Iterator[jax.Array]:
 
 
 def _run_steps(job: Job, state: TrainState, done: int) -> None:
-    config, folder = job.config, job.out / CHECKPOINTS
-    _announce(job, state)
+    config = program.with_remat_decided(job.task, job.config, state, job.mesh)
+    folder, kept = job.out / CHECKPOINTS, on_leader(lambda: kept_steps(job.out))
+    _announce(job, config, state)
     update = program.compile_step(job.task, config, state, job.mesh)
     allowed = max(config.max_skipped_steps, int(state.optimizer["skipped"]))
 
@@ -168,7 +175,7 @@ def _run_steps(job: Job, state: TrainState, done: int) -> None:
 
     with (
         stop_requests() as should_stop,
-        checkpoints.saver(folder, done, config.keep_last, config.keep_every) as save,
+        checkpoints.saver(folder, done, config.keep_last, config.keep_every, kept) as save,
         Monitor(job, done) as monitor,
     ):
         if not done:  # so that a validation that cannot work fails now, and not hours from now
