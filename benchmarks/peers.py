@@ -1,4 +1,4 @@
-"""Times generation beside llama.cpp and `transformers`, in turns and on the same CPU threads.
+"""Times generation beside llama.cpp and `transformers`, in turns on the same GPU or CPU threads.
 
     pip install llama-cpp-python torch transformers
     python benchmarks/peers.py MODEL... --gguf FILE.gguf --transformers OWNER/NAME
@@ -13,12 +13,14 @@ import statistics
 import time
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 import calm_jax
 from calm_jax.bench.inference import generation
 from calm_jax.bench.models import Subject
 from calm_jax.cli.output import columns
+from calm_jax.core.types import compute_dtype
 from calm_jax.decode.sampler import Sampler
 
 Run = Callable[[], tuple[float, float]]  # the seconds for the prompt, and for all the work
@@ -86,25 +88,34 @@ def llama_cpp(file: str) -> Engine:
 
 
 def transformers(name: str) -> Engine:
-    """A plain loop in float32 that reads the prompt once, which `generate` would not."""
+    """A plain loop in our compute dtype that reads the prompt once, which `generate` would not."""
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(THREADS)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    device = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
+    dtype = getattr(torch, compute_dtype().name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+    def now() -> float:
+        """Once the device has done all that it was asked to."""
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter()
 
     def prepare(prompt: list[int], attempts: int, new: int) -> Run:
         @torch.inference_mode()
         def run() -> tuple[float, float]:
-            start = time.perf_counter()
-            output = model(torch.tensor([prompt]), logits_to_keep=1)
-            (cache := output.past_key_values).batch_repeat_interleave(attempts)
-            reading = time.perf_counter() - start
-            tokens = torch.multinomial(output.logits[0, -1].softmax(-1), attempts, True)[:, None]
+            start = now()
+            output = model(torch.tensor([prompt], device=device), logits_to_keep=1)
+            cache = output.past_key_values
+            cache.batch_repeat_interleave(attempts)
+            reading = now() - start
+            first = output.logits[0, -1].float().softmax(-1)
+            tokens = torch.multinomial(first, attempts, True)[:, None]
             for _ in range(new - 1):
                 logits = model(tokens, past_key_values=cache).logits[:, -1]
-                tokens = torch.multinomial(logits.softmax(-1), 1)
-            return reading, time.perf_counter() - start
+                tokens = torch.multinomial(logits.float().softmax(-1), 1)
+            return reading, now() - start
 
         return run
 
@@ -124,6 +135,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need the GPU too
     engines = {
         **{f"llama.cpp {file}": llama_cpp(file) for file in options.gguf},
         **{f"transformers {name}": transformers(name) for name in options.transformers},
@@ -147,7 +159,8 @@ def main() -> None:
                     f"{ratios.min():.2f} to {ratios.max():.2f}",
                 ]
             )
-    print(f"{THREADS} threads, {options.new_tokens} new tokens after {options.prompt_length}")
+    print(f"{jax.devices()[0].device_kind}, {THREADS} threads, {compute_dtype().name}")
+    print(f"{options.new_tokens} new tokens after {options.prompt_length}")
     print(columns(rows))
 
 

@@ -9,12 +9,15 @@ from helpers import SMALL_CALM, hugging_face_folder, python, reference
 
 import calm_jax
 from calm_jax._util.config import from_dict
+from calm_jax.bench.decoding import LLAMA_8B, QWEN_1_5B, random_model
 from calm_jax.bench.inference import evaluation, generation
 from calm_jax.bench.models import Subject
 from calm_jax.bench.roofline import Roofline, Work
 from calm_jax.bench.timing import interleave
-from calm_jax.core.trees import named_arrays
+from calm_jax.core.trees import named_arrays, resident_bytes
 from calm_jax.decode.sampler import Sampler
+from calm_jax.io.stored import array_shapes
+from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import TransformerConfig
 
 CALM = reference("energy-k2-gqa") / "calm"
@@ -130,9 +133,40 @@ print(events["compile_requests_use_cache"], events["cache_hits"])
     assert second[0] == second[1] == first[0]
 
 
-def test_the_gpu_command_runs_to_its_end_at_small_sizes(calm, tmp_path):
-    calm("bench", "gpu", "--small", "--out", tmp_path / "report.json")
+def test_the_gpu_command_runs_to_its_end_at_small_sizes(calm, tmp_path, monkeypatch):
+    monkeypatch.setattr("calm_jax.bench.device_report._WEIGHTS", ("lossless",))
+    monkeypatch.setattr("calm_jax.bench.device_report._CACHES", ("k4v2",))
+    status, out, err = calm.run("bench", "gpu", "--small", "--out", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert not report["failed"] and report["kernels"]["ok"] and report["training"]
-    assert len(report["generation"]["rows"]) == 4
-    assert all(row["bandwidth_share"] > 0 for row in report["formats"]["rows"])
+    assert status == 0 and not report["failed"] and report["kernels"]["ok"], out + err
+    assert len(report["summary"]) == 9 and all(name in out for name in report["summary"])
+    assert min(report["summary"].values()) > 0
+    rows = report["formats"]["rows"]
+    formats = ("bfloat16", "exact"), ("lossless", "exact"), ("bfloat16", "k4v2")
+    assert [(r["weights"], r["kv"], r["batch_size"]) for r in rows] == [
+        (*both, attempts) for both in formats for attempts in (1, 2)
+    ]
+    # Of eight steps, the first reads only the table. The others read twelve positions on average.
+    layer, table, cached = 6 * 128 * 128 + 3 * 128, 256 * 128, 12 * 2 * 64
+    read = 2 * table + 7 / 8 * (
+        2 * layer + jax.numpy.dtype(report["formats"]["dtype"]).itemsize * cached
+    )
+    assert rows[0]["bytes_per_step"] == pytest.approx(read, rel=0.01)
+    speed = read / rows[0]["seconds_per_token"]
+    assert rows[0]["bandwidth_share"] == pytest.approx(speed / report["bandwidth"], rel=0.01)
+    assert "formats" in calm.refused("bench", "gpu", "--part", "all", "--out", tmp_path / "x.json")
+
+
+def test_the_gpu_commands_models_have_their_published_sizes():
+    for config, parameters in (QWEN_1_5B, 1_543_714_304), (LLAMA_8B, 8_030_261_248):
+        assert sum(x.size for x in array_shapes(config, None).values()) == parameters
+
+
+@pytest.mark.parametrize(
+    ("weights", "bits"), [("lossless", 11.5), ("dfloat11", 11), ("8 bits", 8.2), ("4 bits", 4.2)]
+)
+def test_a_random_model_is_all_in_its_format(weights, bits):
+    backbone = BackboneConfig(layers=2, width=256, feed_forward=512, heads=2)
+    model = random_model(TransformerConfig(vocab_size=2048, backbone=backbone), weights)
+    count = 2 * 2048 * 256 + 2 * 10 * 256**2
+    assert 8 * resident_bytes(model) / count == pytest.approx(bits, rel=0.08)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from calm_jax.bench.timing import compare
+from calm_jax.core.chips import peak_bandwidth
+from calm_jax.core.types import compute_dtype
 
 # The side of a square product, and the bytes to read, which must be far more than any cache holds.
 _ON_CPU, _ELSEWHERE = (2048, 2**29), (8192, 2**32)
@@ -51,3 +53,9 @@ class Roofline(NamedTuple):
             times * max(flops / self.flops_per_second, size / self.bytes_per_second)
             for flops, size, times in costs
         )
+
+
+def bandwidth() -> float:
+    """Bytes a second: the maker's figure for a known GPU, as published shares use, or else ours."""
+    known = peak_bandwidth(jax.devices()[0].device_kind)
+    return known or Roofline.measure(compute_dtype()).bytes_per_second

@@ -37,11 +37,11 @@ def train(
 
 
 def describe_training(result: dict[str, Any]) -> str:
-    [row] = result["rows"]
-    names = {"batch_size": "Batch", "window": "Window", **_SPEED, "peak_bytes": "Peak MB"}
-    return timings(
-        f"A step of {row['model']}", result, names | ({"mfu": "MFU"} if "mfu" in row else {})
-    )
+    names = {"model": "Model", "batch_size": "Batch", "window": "Window", **_SPEED}
+    names["peak_bytes"] = "Peak MB"
+    if "mfu" in result["rows"][0]:
+        names["mfu"] = "MFU"
+    return timings("A training step", result, names)
 
 
 def generate(

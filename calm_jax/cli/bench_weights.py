@@ -35,7 +35,6 @@ def command(
 
 def describe(result: dict[str, Any]) -> str:
     header = ["Batch", "Model", "Resident MB", "Temporary MB", "Tokens/s", "Range", "Speed-up"]
-    header += ["Of bandwidth"] * ("bandwidth_share" in result["rows"][0])
     title = "Decoding on {device}, {dtype}: {steps} steps; median of {repeats}".format(**result)
     return f"{title}\n{columns([header, *map(_describe, result['rows'])])}"
 
@@ -49,5 +48,4 @@ def _describe(row: dict[str, Any]) -> list[str]:
         f"{row['tokens_per_second']:,.1f}",
         f"{tokens / row['max_seconds']:,.1f} to {tokens / row['min_seconds']:,.1f}",
         f"{row['speedup']:.2f}×",
-        *([f"{row['bandwidth_share']:.0%}"] if "bandwidth_share" in row else []),
     ]
