@@ -7,7 +7,7 @@ import fsspec
 import pytest
 from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
-from helpers import reference
+from helpers import python, reference
 
 import calm_jax
 from calm_jax import InputError
@@ -92,3 +92,17 @@ def test_a_failed_request_is_not_taken_for_absence(bucket, monkeypatch):
     for look in read_metrics, latest_step:
         with pytest.raises(ConnectionError):
             look(as_path("gs://b/run"))
+
+
+LISTINGS = """
+import fsspec
+from calm_jax import load
+class Client(fsspec.AbstractFileSystem):
+    protocol = "gs", "gcs"
+print(Client(finalize_on_close=True).dircache.use_listings_cache)
+"""
+
+
+def test_no_client_keeps_a_listing_even_without_the_command():
+    """gcsfs's own client may look for a cloud, so one with its protocols stands in."""
+    assert python("-c", LISTINGS).strip() == "False"

@@ -71,6 +71,30 @@ HUB = {
 }
 
 
+def with_configs(*configs):
+    return f"---\n{json.dumps({'configs': configs})}\n---\n".encode()
+
+
+# A name, its card's config, the files that `load_dataset_builder` of `datasets` 5.2 takes,
+# and the others.
+LAYOUTS = [
+    ("mini:test", None, ["data/test-00000-of-00001.parquet"],
+     ["data/testmini-00000-of-00001.parquet"]),
+    ("words:test", None, ["test.jsonl"], ["testmini.jsonl", "contest.jsonl", "train.jsonl"]),
+    ("folder/b:test", {"data_dir": "b"}, ["b/test.jsonl"], ["a/test.jsonl", "b/train.jsonl"]),
+    ("star/b:train", {"data_files": "d/*.jsonl"}, ["d/1.jsonl"], ["d/old/2.jsonl"]),
+    ("stars/b:train", {"data_files": "d/**/*.jsonl"}, ["d/1.jsonl", "d/old/2.jsonl"], ["3.jsonl"]),
+    ("val:validation", None, ["val.jsonl.zst"], ["train.jsonl.zst"]),
+    ("bare", None, ["a[1].jsonl", "more/b.jsonl"], ["requirements.txt", ".old/c.jsonl"]),
+    ("twice:test", None, ["test.parquet"], ["test.csv"]),
+]  # fmt: skip
+for name, config, taken, others in LAYOUTS:
+    files = dict.fromkeys(taken + others, b"x")
+    if config:
+        files["README.md"] = with_configs({"config_name": "b", **config})
+    HUB["layout/" + re.match(r"\w+", name)[0]] = files
+
+
 @pytest.fixture
 def fetched(tmp_path, monkeypatch):
     """The files whose content has been asked for."""
@@ -139,6 +163,26 @@ def test_tasks_by_name(fetched):
     assert prompts[4].startswith(
         "Which?\nA. x\nB. y\nC. z\n\nEnd your reply with a line 'Answer: X'"
     )
+
+
+RESOLVE = """
+import json, sys
+from calm_jax.text.hub_datasets import downloaded, streamed
+def files(name):
+    local = [str(path).partition("a" * 40 + "/")[2] for path in downloaded(name, ("test",))]
+    if sys.argv[1] == "offline":
+        return local
+    return [local, [one.file for one in streamed(name, ("train",))]]
+print(json.dumps([files(name) for name in sys.argv[2:]]))
+"""
+
+
+def test_the_files_are_those_that_datasets_takes(fetched, monkeypatch):
+    names = [f"hf:layout/{name}" for name, *_ in LAYOUTS]
+    expected = [taken for _, _, taken, _ in LAYOUTS]
+    assert json.loads(python("-c", RESOLVE, "online", *names)) == [[x, x] for x in expected]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert json.loads(python("-c", RESOLVE, "offline", *names)) == expected
 
 
 def test_a_corpus_is_streamed_up_to_a_number_of_tokens(fetched, data, tmp_path):

@@ -13,6 +13,10 @@ from calm_jax.errors import InputError
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
+# Hosts and workers watch each other's files, so a bucket's listing must be fresh. `epath`, and
+# Orbax through it, make their own clients, which only fsspec's defaults reach.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+
 
 def as_path(name: PathLike) -> Path:
     if "://" in (name := os.fspath(name)) and not name.startswith("gs://"):

@@ -21,8 +21,6 @@ def set_library_defaults() -> None:
     """Call before importing JAX. The user's own settings win."""
     os.environ.setdefault(_CACHE, _default_cache())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # Hosts and workers watch each other's files, so a bucket's listing must be fresh.
-    os.environ.setdefault("FSSPEC_GCS", '{"use_listings_cache": false}')
 
 
 def compile_without_a_tpu() -> None:
