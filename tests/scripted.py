@@ -10,8 +10,9 @@ class Scripted:
     """An attempt takes `rounds` steps, and is right if its first was. Wrong answers all differ."""
 
     def __init__(
-        self, name="", rate=0.5, weights=0, seconds=1.0, per_slot=0.0, rounds=1, text="{}"
+        self, name="", rate=0.5, weights=0, seconds=1.0, per_slot=0.0, rounds=1, text="{}", cut=0
     ):
+        self.cut = cut  # of every five attempts
         self.name, self.rate, self.weights, self.rounds, self.text = (
             name,
             rate,
@@ -59,7 +60,7 @@ class Scripted:
             (ended if age == self.rounds else running)[number] = {
                 "text": self.text.format(self.question.gold if is_right else 1000 + number),
                 "tokens": age,
-                "stop_reason": "eos",
+                "stop_reason": "length" if number % 5 < self.cut else "eos",
                 "seconds": 0.0,
                 "log_probability": is_right - 2.0 if self.rounds > 1 else -1.0,
             }

@@ -21,8 +21,8 @@ from calm_jax.study import forecast
 from calm_jax.study.cell import CellRun, read_rows
 from calm_jax.study.fitting import Infeasible, fit_memory
 from calm_jax.study.grid import read_study
-from calm_jax.study.plots import best_by_budget
-from calm_jax.study.report import write_report
+from calm_jax.study.plots import best_by_budget, draw_map
+from calm_jax.study.report import overview, write_report
 from calm_jax.study.results import Results
 from calm_jax.study.run import StudyFolder
 from calm_jax.study.strategies import is_settled
@@ -282,6 +282,9 @@ def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
         ("cases=a,b", "holds named changes"),
         ("cases.a.questions=5", "All cases share"),
         ("memory=1,024MiB", "one size or two"),
+        ("deadline=1,5", "Write 1.5 or [1, 5]"),
+        ("deadline=0,25", "one value or two"),
+        ("cases.a.deadline=1,500", "one value or two"),
         ("deadline=1,null", "takes one value"),
         ("cases.a.memry=5", "Did you mean 'memory'"),
         ("weights=int4", "Cannot read the weights"),
@@ -365,6 +368,43 @@ def test_a_cap_that_binds_before_the_budget_is_named(tmp_path, cap):
     results = study(tmp_path, {"a": {}}, questions=5, **({cap: 2} if cap else {}))
     said = results.recommendation()["sentence"]
     assert f"the limit was {cap}" in said if cap else "the limit was" not in said
+
+
+@pytest.mark.parametrize(
+    ("cuts", "is_withheld"), [((4, 4), True), ((1, 5), True), ((3, 0), True), ((1, 2), False)]
+)
+def test_a_study_whose_attempts_are_mostly_cut_off_recommends_nothing(tmp_path, cuts, is_withheld):
+    scripts = {"a": {"rate": 1, "cut": cuts[0]}, "b": {"rate": 0, "cut": cuts[1]}}
+    results = study(
+        tmp_path, scripts, modes="attempts", attempts=5, questions=5, tuning_questions=5
+    )
+    chosen = results.recommendation()
+    assert (chosen["cell"] is None) == is_withheld
+    assert f"{20 * cuts[0]}" in chosen["sentence"] and "were cut off" in chosen["sentence"]
+    shown = ["Cut off, %", *(f"{20 * cut}.0" for cut in cuts)]
+    assert [line[-1] for line in overview(results.outcomes)] == shown
+
+
+def test_the_map_shows_no_choice_where_attempts_are_mostly_cut_off(tmp_path):
+    sizes = {"questions": 3, "tuning_questions": 3, "deadline": [2, 3]}
+    draw_map(study(tmp_path, {"a": {"cut": 4}}, **sizes).outcomes, axes := mock.Mock())
+    assert [call.args[2] for call in axes.text.call_args_list] == ["mostly cut off"] * 2
+
+
+@pytest.mark.parametrize("deadline", ["[1,5]", "1, 5", "1.0,5"])
+def test_deadlines_that_cannot_be_one_number_are_a_list(deadline):
+    cells = read_study("tiny-study", [f"deadline={deadline}"]).cells
+    assert {cell.settings.deadline for cell in cells} == {1, 5}
+
+
+def test_a_folder_beside_the_study_does_not_hide_a_built_in_name(calm, tmp_path):
+    for name in "math", "k4v2", "addition":
+        (tmp_path / name).mkdir()
+    (tmp_path / "s.yaml").write_text("{grader: math, kv: [k4v2], task: addition, models: addition}")
+    assert len(calm("study", tmp_path / "s.yaml", "--dry-run")["cells"]) == 1
+    [cell] = read_study(str(tmp_path / "s.yaml")).cells
+    assert (cell.settings.grader, cell.kv, cell.settings.task) == ("math", "k4v2", "addition")
+    assert cell.model == str(tmp_path / "addition")
 
 
 def counting(names):

@@ -9,7 +9,14 @@ import jax
 import numpy as np
 import pytest
 import yaml
-from helpers import hugging_face_folder, random_calm, random_transformer, start, wait_until
+from helpers import (
+    hugging_face_folder,
+    random_calm,
+    random_transformer,
+    reference,
+    start,
+    wait_until,
+)
 
 from calm_jax import CacheFormat, load
 from calm_jax.decode import loop
@@ -102,3 +109,18 @@ def test_a_study_survives_a_kill_and_a_crash_and_draws_what_sample_draws(calm, t
     parameters = sum(x.size for x in jax.tree.leaves(load(model).model))
     assert cell["memory"]["weights"] == 4 * parameters
     assert 0 < cell["memory"]["temporaries"] < cell["peak_bytes"] == sum(cell["memory"].values())
+
+
+def test_a_study_shows_the_blocks_that_fell_back_and_the_attempts_cut_off(calm, tmp_path):
+    """One candidate matches no other, so every block falls back."""
+    rows = ({"question": f"w{n} w7", "gold": f"w{n}"} for n in range(1, 4))
+    (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"task": "task.jsonl", "questions": 2, "tuning_questions": 1, "attempts": 2}
+    settings |= {"models": str(reference("energy-k2-gqa") / "calm"), "max_new_tokens": 2}
+    settings |= {"decoding": {"temperature": 0.5, "candidates": 1}}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(settings))
+    result = calm("study", tmp_path / "study.yaml", "--out", tmp_path / "out")
+    [cell] = result["cells"]
+    assert (cell["fallback_share"], cell["cut_off_share"]) == (1, 1)
+    assert result["recommendation"]["cell"] is None
+    assert "Blocks fell back" in Path(result["report"]).read_text()

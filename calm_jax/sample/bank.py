@@ -15,6 +15,7 @@ from calm_jax.errors import InputError
 from calm_jax.text.columns import Row
 
 MAX_ATTEMPTS = 2**24  # of one run, over all its questions
+FALLBACK_SHARE = "fallback_share"  # a column
 
 
 class DrawingCost(NamedTuple):

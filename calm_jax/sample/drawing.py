@@ -21,7 +21,7 @@ from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.decode.transcript import Output
 from calm_jax.models import LanguageModel
-from calm_jax.sample.bank import MAX_ATTEMPTS, DrawingCost, require_count
+from calm_jax.sample.bank import FALLBACK_SHARE, MAX_ATTEMPTS, DrawingCost, require_count
 from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
 from calm_jax.text.thinking import THINKING_TOKENS, opened_by
@@ -87,6 +87,12 @@ class Decoding:
             agreement_draws=self.agreement_draws,
         )
 
+    def fallback_column(self, output: Output, model: LanguageModel) -> dict[str, float]:
+        """Empty for a sampler whose every block has the temperature that was asked for."""
+        if not self.sampler.draws_candidates(model):
+            return {}
+        return {FALLBACK_SHARE: output.fallbacks / blocks_in(output.tokens, model)}
+
     def key(self, prompt: EncodedPrompt, attempt: int) -> np.ndarray:
         """Questions with one text get different keys, which do not depend on their attempts."""
         return prompt.key(self.seed, prompt.repeat * MAX_ATTEMPTS + attempt)
@@ -146,8 +152,7 @@ def draw_attempts(
                 system, task, question, number, seed=decoding.seed, **measured(output, attempt)
             )
             row |= {"draws": output.draws, "fallbacks": output.fallbacks}
-            if decoding.sampler.draws_candidates(prompts.model):
-                row["fallback_share"] = output.fallbacks / blocks_in(output.tokens, prompts.model)
+            row |= decoding.fallback_column(output, prompts.model)
             row |= verified(verifier, row) if verifier else {}
         else:
             row = None

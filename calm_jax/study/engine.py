@@ -103,7 +103,8 @@ class ModelEngine:
     def advance(self, steps: int, until_one_ends: bool) -> tuple[Replies, Replies]:
         ended, running = Replies(), Replies()
         for attempt, has_ended in self._tree.advance(steps, until_one_ends):
-            reply = measured(self._prompts.read(self._prompt, attempt), attempt)
+            output = self._prompts.read(self._prompt, attempt)
+            reply = measured(output, attempt) | self._decoding.fallback_column(output, self._model)
             goes_on = reply["stop_reason"] == "length" and not has_ended
             (running if goes_on else ended)[attempt.index] = reply
         self.drop(ended)

@@ -36,6 +36,8 @@ MAX_CELLS = 256
 _SHIPPED = PRESETS / "studies"
 _AXES = "modes", "models", "weights", "kv", "decoding", "selectors"
 _FILES = "task", "examples", "template", "grader", "verifier", "calibration", "models", "kv"
+_FOLDERS = "verifier", "calibration", "models"  # the keys of those that may also name a folder
+_BUILT_IN = {"task": TASKS, "kv": ("exact",), "calibration": (OWN_TEXT,)}
 _COMMON = "task", "questions", "tuning_questions", "seed", "tolerance"
 _MAX_VALUES = 16
 _LABEL = re.compile(r"[^/\x00-\x1f\x7f-\x9f]{1,60}")
@@ -94,6 +96,9 @@ def _values(raw: dict[str, Any], key: str) -> list[Any]:
     if isinstance(value := raw.get(key), str) and "," in value:
         if key == "memory" and re.search(r"\d,\d[\d.]* ?[a-zA-Z]", value):
             raise InputError(f"memory: {value} may be one size or two. Give each size its unit.")
+        if re.fullmatch(r"\d+,\d+", value.strip()):
+            one, two = value.replace(",", "."), value.replace(",", ", ")
+            raise InputError(f"{key}: {value} may be one value or two. Write {one} or [{two}].")
         value = parse_yaml(f"[{value}]", key)
     if not isinstance(value, list):
         return [value]
@@ -166,20 +171,26 @@ def _check(settings: Settings, cells: list[Cell]) -> None:
 
 
 def _with_paths(file: Path, keys: dict[str, Any]) -> dict[str, Any]:
-    return {key: _beside(file, value) if key in _FILES else value for key, value in keys.items()}
+    return keys | {key: _beside(file, key, keys[key]) for key in _FILES if key in keys}
 
 
-def _beside(file: Path, value: Any, depth: int = 3) -> Any:
+def _beside(file: Path, key: str, value: Any, depth: int = 3) -> Any:
     """A name that exists beside the study's file is that path, wherever the command runs."""
     if isinstance(value, list | dict) and depth and len(value) <= MAX_CELLS:
         if isinstance(value, list):
-            return [_beside(file, item, depth - 1) for item in value]
-        return {key: _beside(file, item, depth - 1) for key, item in value.items()}
-    if isinstance(value, str) and value and value not in (*TASKS, "exact", OWN_TEXT):
-        name, colon, function = value.rpartition(":") if names_function(value) else (value, "", "")
-        with contextlib.suppress(OSError, ValueError):  # too long for a path
-            if name and (path := file.parent / name).exists():
-                return f"{absolute(path.parent) / path.name}{colon}{function}"
+            return [_beside(file, key, item, depth - 1) for item in value]
+        return {label: _beside(file, key, item, depth - 1) for label, item in value.items()}
+    if not isinstance(value, str) or value in _BUILT_IN.get(key, ()):
+        return value
+    is_function = names_function(value)
+    if key == "grader" and not is_function:
+        return value
+    name, colon, function = value.rpartition(":") if is_function else (value, "", "")
+    with contextlib.suppress(OSError, ValueError):  # too long for a path
+        path = file.parent / name
+        may_be_folder = key in _FOLDERS and not is_function
+        if name and (path.exists() if may_be_folder else is_file(path)):
+            return f"{absolute(path.parent) / path.name}{colon}{function}"
     return value
 
 

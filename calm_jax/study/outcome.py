@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from calm_jax.answers.banks.columns import DEADLINE
 from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.stats.figures import Figures, ScoreSettings
 from calm_jax.answers.stats.intervals import Estimate
+from calm_jax.sample.bank import FALLBACK_SHARE
 from calm_jax.study.cell import BANK, TUNING_BANK, read_rows
 from calm_jax.study.run import StudyFolder
 from calm_jax.study.settings import Cell
@@ -19,6 +21,23 @@ from calm_jax.study.settings import Cell
 def _score(bank: Path, settings: ScoreSettings) -> Figures:
     [(name, attempts)] = read_banks([bank]).systems.items()
     return Figures(name, attempts, settings)
+
+
+class Shortfalls(NamedTuple):
+    """What a cell's figures rest on, as means over its attempts."""
+
+    cut_off_share: float = 0.0  # by the limit of tokens. The deadline is part of the budget
+    unread_share: float = 0.0
+    fallback_share: float = 0.0  # of the blocks
+
+    @classmethod
+    def read(cls, bank: Path) -> Self:
+        table = []
+        for row in read_rows(bank):
+            is_cut_off = row["stop_reason"] == "length"
+            is_unread = row["answer"] is None and row["stop_reason"] not in ("length", DEADLINE)
+            table.append([is_cut_off, is_unread, row.get(FALLBACK_SHARE, 0)])
+        return cls(*np.mean(table, 0).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +50,7 @@ class Outcome:
     record: dict[str, Any]
     figures: Figures | None = None
     tuning: float = 0.0  # the accuracy that its selector delivered on the tuning questions
+    shortfalls: Shortfalls = dataclasses.field(default=Shortfalls())
 
     @classmethod
     def read(cls, study: StudyFolder, number: int, cell: Cell) -> Self:
@@ -40,7 +60,7 @@ class Outcome:
         rates = _score(folder / TUNING_BANK, ScoreSettings(k=[1])).tree["delivered_from_all"]
         tuning = rates.get(record["selector"], rates["first"]).value
         figures = _score(folder / BANK, ScoreSettings(tolerance=cell.settings.tolerance))
-        return cls(number, cell, folder, record, figures, tuning)
+        return cls(number, cell, folder, record, figures, tuning, Shortfalls.read(folder / BANK))
 
     @property
     def is_unfinished(self) -> bool:
@@ -85,7 +105,19 @@ class Outcome:
             "delivered_accuracy": self.delivered if done else None,
             "tuning_accuracy": self.tuning if done else None,
             "attempts_per_question": tree["attempts"] / tree["questions"] if done else None,
+            **{key: share if done else None for key, share in self.shortfalls._asdict().items()},
             "bank": str(self.folder / BANK) if done else None,
             "tuning_bank": str(self.folder / TUNING_BANK) if done else None,
             **({"scores": tree} if done else {}),
         }
+
+
+def cut_off_share(rivals: Sequence[Outcome]) -> float:
+    """Over all attempts of these cells, which are done."""
+    shares = [rival.shortfalls.cut_off_share for rival in rivals]
+    return float(np.average(shares, weights=[rival.tree["attempts"] for rival in rivals]))
+
+
+def is_mostly_cut_off(best: Outcome, rivals: Sequence[Outcome]) -> bool:
+    """The ranking then tells only which cell writes the shortest answers. `best` is a rival too."""
+    return max(best.shortfalls.cut_off_share, cut_off_share(rivals)) > 0.5

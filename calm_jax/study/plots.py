@@ -7,7 +7,7 @@ import numpy as np
 
 from calm_jax.answers.report.summary import show_rate
 from calm_jax.cache.size import show_bytes
-from calm_jax.study.outcome import Outcome
+from calm_jax.study.outcome import Outcome, is_mostly_cut_off
 
 COSTS = {
     "memory": ("Measured peak memory, MiB", lambda tree: tree["peak_bytes"] / 2**20),
@@ -75,8 +75,14 @@ def draw_map(timed: Sequence[Outcome], axes: Any) -> None:
     for (memory, deadline), outcome in best.items():
         x, y = deadlines.index(deadline), memories.index(memory)
         name = ", ".join(outcome.cell.labels[key][:20] for key in varying)
-        words = f"{name}\n{show_rate(outcome.delivered)}" if outcome.figures else "no result"
-        colour = colours.setdefault(name, f"C{len(colours) % 10}") if outcome.figures else "grey"
+        rivals = [o for o in timed if (o.cell.memory, o.cell.deadline) == (memory, deadline)]
+        if not outcome.figures:
+            words, colour = "no result", "grey"
+        elif is_mostly_cut_off(outcome, [rival for rival in rivals if rival.figures]):
+            words, colour = "mostly cut off", "grey"
+        else:
+            words = f"{name}\n{show_rate(outcome.delivered)}"
+            colour = colours.setdefault(name, f"C{len(colours) % 10}")
         axes.bar(x, 0.94, 0.97, y - 0.47, color=colour, alpha=0.25)
         axes.text(x, y, words, ha="center", va="center", fontsize=min(8, 22 / len(deadlines)))
     axes.set_xticks(range(len(deadlines)), [f"{deadline:g} s" for deadline in deadlines])

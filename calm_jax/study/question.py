@@ -12,11 +12,12 @@ from calm_jax.answers.banks.verifier import Compiles, Verifier, verified
 from calm_jax.answers.banks.writer import attempt_row
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.answers.tasks.task import Task
+from calm_jax.sample.bank import FALLBACK_SHARE
 from calm_jax.text.columns import Row
 
 COUNTED_AT = "counted_at"  # a column: the seconds from the start of its question
 
-Reply = dict[str, Any]  # what `attempt_row` takes of an attempt
+Reply = dict[str, Any]  # what `attempt_row` takes of an attempt, and any FALLBACK_SHARE
 Replies = dict[int, Reply]  # by the attempts' numbers
 
 
@@ -96,7 +97,10 @@ class QuestionRun:
 
     def _row(self, number: int, reply: Reply) -> Row:
         system, task, seed, *_ = self.rules
-        row = attempt_row(system, task, self.question, number, seed=seed, **reply)
+        measures = {name: value for name, value in reply.items() if name != FALLBACK_SHARE}
+        row = attempt_row(system, task, self.question, number, seed=seed, **measures)
+        if FALLBACK_SHARE in reply:
+            row[FALLBACK_SHARE] = reply[FALLBACK_SHARE]
         if row["answer"] is not None:
             row["answer"] = self._ballots.vote(row["answer"], row["text"])
         if not self.rules.verifier:

@@ -26,6 +26,7 @@ from calm_jax.study.settings import MODES
 FORMAT_VERSION = 1
 
 _FLIPS_SHOWN, _TEXT_SHOWN = 5, 1000  # of each kind for a cell; characters
+_SHORTFALLS = "Cut off, %", "Unread, %", "Blocks fell back, %"
 
 
 def write_report(results: Results, out: Path) -> dict[str, Any]:
@@ -96,6 +97,11 @@ def overview(outcomes: list[Outcome]) -> list[list[str]]:
             costs = f"{cell['attempts_per_question']:.1f}", show_bytes(tree["peak_bytes"])
             words = [*rates, *costs, cell["selector"]]
         lines.append([str(outcome.number), outcome.cell.name, *words])
+    for place, title in enumerate(_SHORTFALLS):
+        if any(outcome.shortfalls[place] for outcome in outcomes):
+            lines[0].append(title)
+            for line, outcome in zip(lines[1:], outcomes, strict=True):
+                line.append(f"{100 * outcome.shortfalls[place]:.1f}" if outcome.figures else "")
     return lines
 
 

@@ -8,7 +8,7 @@ from calm_jax.answers.stats import comparison
 from calm_jax.answers.stats.figures import ScoreSettings
 from calm_jax.study import wording
 from calm_jax.study.causes import main_cause, split_difference
-from calm_jax.study.outcome import Outcome
+from calm_jax.study.outcome import Outcome, cut_off_share, is_mostly_cut_off
 from calm_jax.study.run import StudyFolder
 from calm_jax.study.settings import MODES, Cell
 
@@ -27,7 +27,7 @@ class Results:
         if len(self.budgets) == 1:
             return self.budgets[0].recommendation()
         said = (f"{b.title}. {b.recommendation()['sentence']}" for b in self.budgets)
-        return {"cell": None, "rival": None, "verdict": None, "sentence": "\n\n".join(said)}
+        return _no_cell("\n\n".join(said))
 
 
 class Standing:
@@ -81,12 +81,16 @@ class Standing:
         if not self.ranked:
             is_open = any(outcome.is_unfinished for outcome in self.outcomes)
             sentences = [f"No cell is feasible{' so far' * is_open}.", *self._caveats()]
-            return {"cell": None, "rival": None, "verdict": None, "sentence": " ".join(sentences)}
+            return _no_cell(" ".join(sentences))
         best, contest = self.ranked[0], next(iter(self.contests), {})
+        if is_mostly_cut_off(best, self.ranked):
+            shares = cut_off_share(self.ranked), best.shortfalls.cut_off_share
+            return _no_cell(" ".join([wording.cut_off(*shares), *self._caveats()]))
         cells = [outcome.cell for outcome in self.outcomes]
         words = {cell.name: wording.describe(cell, cells) for cell in cells}
         figures = best.record["selector"], best.delivered, best.tree["questions"]
         sentences = [wording.choice(words[best.cell.name], *figures)]
+        sentences += wording.shortfalls(best.shortfalls)
         if contest:
             rival = words[contest["second"]]
             sentences.append(wording.contest(rival, contest, self._scoring.tolerance))
@@ -115,6 +119,10 @@ class Standing:
                 f"In {caps.count(cap)} of {len(caps)} cells the limit was {cap}, and not the "
                 "budget. Raise it to see what the budget allows."
             )
+
+
+def _no_cell(sentence: str) -> dict[str, Any]:
+    return {"cell": None, "rival": None, "verdict": None, "sentence": sentence}
 
 
 def _family(cell: Cell) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from calm_jax.answers.report.summary import NAMES
 from calm_jax.study.causes import CAUSES
+from calm_jax.study.outcome import Shortfalls
 from calm_jax.study.settings import Cell, Settings
 
 _VERDICTS = {
@@ -42,6 +43,23 @@ def choice(what: str, selector: str, delivered: Sequence[float], questions: int)
     return (
         f"Use {what}, and choose by the {chooser}. That did best on the tuning questions, and then "
         f"answered {rates} of {questions:,} others correctly."
+    )
+
+
+def shortfalls(shares: Shortfalls) -> list[str]:
+    """A sentence for each that the chosen cell has."""
+    sentences = (
+        "{:.1%} of its attempts were cut off.",
+        "{:.1%} of its attempts have no answer that can be read.",
+        "{:.1%} of its blocks fell back, and so were drawn at another temperature than asked.",
+    )
+    return [words.format(share) for words, share in zip(sentences, shares, strict=True) if share]
+
+
+def cut_off(of_all: float, of_best: float) -> str:
+    return (
+        f"No cell is recommended, because {of_all:.0%} of all attempts were cut off, and "
+        f"{of_best:.0%} in the leading cell. Raise max_new_tokens, or give a thinking_budget."
     )
 
 
