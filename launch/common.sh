@@ -65,11 +65,12 @@ require_buckets() {
 }
 
 # A run's name may be any text. A cloud resource's may not, so it gets the plain part and a checksum.
+# The second argument is the most characters of the plain part. The rest takes up to 16.
 resource_name() {
   local plain sum
   plain=$(printf '%s' "$1" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -cs 'a-z0-9' '-')
   plain=${plain#-}
-  plain=${plain:0:18}
+  plain=${plain:0:${2:-18}}
   sum=$(printf '%s' "$1" | cksum)
   printf 'calm-%s-%s' "${plain%-}" "${sum%% *}"
 }

@@ -28,9 +28,10 @@ if [ ${#variables[@]} -gt 0 ]; then # XPK takes either flags or a file
   { printf '%s\n' "${settings[0]#--env=}" && variable_lines; } >"$file"
   settings=("--env-file=$file")
 fi
+workload=$(resource_name "$out" 12) # under super-slicing, XPK takes at most 28 characters
 # `exec` lets SIGTERM reach calm. XPK restarts on statuses above 126 by itself; 1 is added for a
 # host whose peer was pre-empted.
-run xpk workload create "--workload=$(resource_name "$out")" \
+run xpk workload create "--workload=$workload" \
   "--project=$project" "--zone=$zone" "--cluster=$cluster" \
   "--tpu-type=$accelerator" "--num-slices=$slices" "--docker-image=$image" \
   "--max-restarts=$max_restarts" --restart-on-exit-codes=1 --termination-grace-period-seconds=120 \

@@ -127,6 +127,15 @@ def test_a_dry_run_checks_the_keys_and_prints_no_secret(shell, name):
     assert "fsdp=3" in shell(*command, "--mesh", "fsdp=3", env=env, status=2)
 
 
+def test_a_workloads_name_fits_super_slicing_and_tells_runs_apart(shell):
+    names = set()
+    for run in "run1", "run2", "run3":
+        out = "--out", f"gs://averylongbucketname/{run}"
+        printed = shell(*launch("gke-xpk.sh", *out, "--", "calm-m"), xpk='echo "$3"')
+        names.add(printed.splitlines()[-1].removeprefix("--workload="))
+    assert len(names) == 3 and all(name.startswith("calm-") and len(name) <= 28 for name in names)
+
+
 def test_xpk_gets_the_command_as_text(shell, tmp_path):
     xpk = 'command=${*: -1}; bash -c "${command#--command=}"'
     shell(*launch("gke-xpk.sh", "--", "calm-m"), xpk=xpk, calm=RECORD)
