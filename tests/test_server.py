@@ -218,6 +218,7 @@ def test_nothing_is_left_to_the_servers_defaults(calm, server, tmp_path):
     assert (body["temperature"], body["top_p"], body["top_k"], body["min_p"]) == (0.6, 0.9, -1, 0)
     assert (body["repetition_penalty"], body["repeat_penalty"]) == (1, 1)
     assert (body["presence_penalty"], body["frequency_penalty"]) == (0, 0)
+    assert body["watermarking"] is False
     order = [name for name in body["samplers"] if name in body and name != "top_n_sigma"]
     assert order == ["temperature", "top_k", "top_p", "min_p"]
 
@@ -327,13 +328,14 @@ def test_a_stand_in_for_a_log_probability_is_missing(calm, server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "mark", "tag"), [("sglang", 0.5, " top-p-first"), ("vllm", None, "")]
+    ("owner", "mark", "tag"),
+    [("sglang", 0.5, " top-p-first"), ("vllm", None, " min-p-first"), ("llamacpp", None, "")],
 )
-def test_what_sglang_does_otherwise_is_marked(calm, server, tmp_path, owner, mark, tag):
+def test_what_an_engine_does_otherwise_is_marked(calm, server, tmp_path, owner, mark, tag):
     server.card = {"id": "m", "owned_by": owner}
-    options = "--temperature", 0.5, "--top-k", 20, "--top-p", 0.9
+    options = "--temperature", 0.5, "--top-k", 20, "--top-p", 0.9, "--min-p", 0.1
     result = calm(*command(server, tmp_path / "a.jsonl", *options))
-    assert result["system"] == "m T=0.5 top-k=20 top-p=0.9" + tag
+    assert result["system"] == "m T=0.5 top-k=20 top-p=0.9 min-p=0.1" + tag
     assert {row.get("signal_temperature") for row in records(tmp_path / "a.jsonl")} == {mark}
 
 

@@ -120,7 +120,7 @@ def _read_yarn(
         if rope.get("mscale") and rope.get("mscale_all_dim"):
             above, below = (Yarn.sharpening(factor, rope[k]) for k in ("mscale", "mscale_all_dim"))
             yarn.setdefault("attention_factor", above / below)
-        if rope.get("attn_factor"):  # as vLLM and SGLang read it
+        if rope.get("attn_factor"):  # as SGLang reads it
             yarn.setdefault("attention_factor", Yarn.sharpening(factor) * rope["attn_factor"])
         return from_dict(Yarn, yarn).to_dict()
     except (TypeError, ZeroDivisionError):

@@ -23,6 +23,7 @@ _NEUTRAL: Body = {
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
+    "watermarking": False,  # vLLM's, which is on wherever the server has a watermark
     # The others are llama.cpp's. Its own order of samplers has the temperature last.
     "repeat_penalty": 1.0,
     "dry_multiplier": 0.0,

@@ -58,8 +58,12 @@ def tags_for(model: ServedModel, asking: Asking) -> list[str]:
         return []
     tags = [f"{name}={value:g}" for name, value in sorted(asking.further_sampling.items())]
     # SGLang measures top-p on the whole vocabulary, and the others on what top-k has left.
-    if model.is_sglang and asking.sampling["top_k"] > 0 and asking.sampling["top_p"] < 1:
+    has_top_p = asking.sampling["top_p"] < 1
+    if model.engine == "sglang" and has_top_p and asking.sampling["top_k"] > 0:
         tags.append("top-p-first")
+    # vLLM measures it on what min-p has left too.
+    if model.engine == "vllm" and has_top_p and asking.sampling["min_p"] > 0:
+        tags.append("min-p-first")
     return tags
 
 
@@ -232,7 +236,8 @@ class _Intake:
         if reply.model:
             row["served_model"] = reply.model
         temperature = self.asking.sampling["temperature"]
-        if reply.signals and self.connection.model.is_sglang and temperature not in (0, 1):
+        is_tempered = self.connection.model.engine == "sglang" and temperature not in (0, 1)
+        if reply.signals and is_tempered:
             row["signal_temperature"] = temperature
         if self.verifier:
             row |= verified(self.verifier, row)

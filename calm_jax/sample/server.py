@@ -50,7 +50,7 @@ class ServedModel:
     source: str  # where the weights came from, or else its name
     size: int | None = None  # llama.cpp's count of bytes, which tells quantizations apart
     context: int | None = None
-    is_sglang: bool = False
+    engine: str | None = None  # such as "vllm" or "sglang"
 
     def __str__(self) -> str:
         return f"{self.source} of {self.size:,} bytes" if self.size else self.source
@@ -94,7 +94,7 @@ class Server:
             source=self.secrets.out_of_reply(str(card.get("root") or card.get("id") or name)),
             size=(card.get("meta") or {}).get("size"),
             context=card.get("max_model_len"),
-            is_sglang=card.get("owned_by") == "sglang",
+            engine=card.get("owned_by"),
         )
 
     async def attempt(self, asking: Asking, prompt: str, seed: int, context: int | None) -> Reply:
