@@ -185,6 +185,22 @@ def test_the_files_are_those_that_datasets_takes(fetched, monkeypatch):
     assert json.loads(python("-c", RESOLVE, "offline", *names)) == expected
 
 
+CACHED = """
+import pytest
+from calm_jax import InputError
+from calm_jax.text.hub_datasets import downloaded
+with pytest.raises(InputError) as refusal:
+    downloaded("hf:layout/words", ("test",))
+print(refusal.value)
+"""
+
+
+def test_offline_a_cached_split_does_not_stand_in_for_another(fetched, monkeypatch):
+    python("-c", RESOLVE, "online", "hf:layout/words:train")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "Name one after a colon" in python("-c", CACHED)
+
+
 def test_a_corpus_is_streamed_up_to_a_number_of_tokens(fetched, data, tmp_path):
     options = "--tokenizer", data, "--max-tokens", 5000, "--out", tmp_path / "data", "--json"
     result = json.loads(python("-m", "calm_jax", "prepare", "hf:someone/web/sample", *options))

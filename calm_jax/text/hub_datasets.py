@@ -61,12 +61,13 @@ def downloaded(name: str, usual_splits: tuple[str, ...]) -> list[Path]:
     repo, _, _ = _parts(name)
     folder = hub.download(repo, ["README.md"], "dataset")
     try:
-        names = list(_listing(repo))
+        names, is_whole = list(_listing(repo)), True
     except InputError:
         names = ["/".join(file.parts[len(folder.parts) :]) for file in files_under(folder)]
+        is_whole = False
         if set(names) <= {"README.md"}:
             raise
-    chosen = _split_files(name, folder, names, (*usual_splits, _ONLY))
+    chosen = _split_files(name, folder, names, (*usual_splits, _ONLY), is_whole)
     folder = hub.download(repo, list(map(glob.escape, chosen)), "dataset")
     return [folder / file for file in chosen]
 
@@ -96,7 +97,11 @@ def _listing(repo: str) -> dict[str, HubFile]:
 
 
 def _split_files(
-    name: str, folder: Path, names: Iterable[str], usual_splits: tuple[str, ...]
+    name: str,
+    folder: Path,
+    names: Iterable[str],
+    usual_splits: tuple[str, ...],
+    is_whole: bool = True,
 ) -> list[str]:
     """Those of `names` that `datasets.load_dataset` would read. `folder` has the card."""
     from datasets import data_files  # slow to import
@@ -117,6 +122,9 @@ def _split_files(
         except (FileNotFoundError, ValueError) as error:
             cause = str(error).replace(root, name)
             raise InputError(f"{name} has no tables that can be read: {cause}") from None
+        if not (is_whole or declared or splits == data_files.DEFAULT_PATTERNS_ALL):
+            # The only split in the cache need not be the data set's only one.
+            usual_splits = tuple(usual for usual in usual_splits if usual != _ONLY)
         for pattern in splits[_chosen_split(split, splits, usual_splits, name)]:
             if pattern.startswith("/") or ":" in pattern:
                 raise InputError(f"{name} has its data elsewhere, at {pattern}. Download it.")
