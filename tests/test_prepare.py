@@ -301,3 +301,11 @@ def test_a_failed_attempt_keeps_its_finished_parts(calm, many_files, tmp_path):
     assert (out / "train-00002-000.bin").stat().st_mtime_ns == written
     calm(*many_files, tmp_path / "clean")
     assert contents(out) == contents(tmp_path / "clean")
+
+
+def test_a_tokenizer_trains_on_a_long_word_in_parts():
+    """The trainer's time grows with the square of a word's length."""
+    word = "a" * 8192
+    tokenizer = Tokenizer.train([word], 300)
+    ids = tokenizer.encode(word)[1:]
+    assert [tokenizer.decode([token]) for token in ids] == ["a" * 1024] * 8
