@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers import hugging_face_folder, reference
 from scipy import special, stats
 
@@ -254,3 +255,13 @@ def test_the_share_of_blocks_that_fell_back_stands_beside_the_count(calm, folder
     assert calm(*command)["fallback_share"] == 1
     assert {row["fallback_share"] for row in rows_of(bank)} == {1}
     assert "100.0% of the blocks fell back" in calm.run(*command)[1]
+
+
+def test_a_bank_goes_on_whether_or_not_bfloat16_weights_are_widened(calm, folder, tmp_path):
+    model = hugging_face_folder("llama3", tmp_path)
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    rounded = {name: tensor.astype(jnp.bfloat16) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(rounded, model / "model.safetensors")
+    command = sample(model, folder, "--questions", 1, "--out", tmp_path / "bank.jsonl")
+    calm(*command, "--weight-dtype", "float32")
+    assert calm(*command)["new_rows"] == 0

@@ -29,6 +29,7 @@ from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
 from calm_jax.text.thinking import THINKING_TOKENS, opened_by, reply_start
 from calm_jax.text.tokenizer import Tokenizer
+from calm_jax.weights.bfloat16 import Bfloat16
 from calm_jax.weights.packed import in_tiles_of, is_packed
 
 
@@ -84,7 +85,7 @@ def fill_from_model(
             decoding = decoding.with_plain_fallback(model, str(job.out))
     prompts = decoding.prompts(model, loaded.tokenizer, job.task)
     settings = {
-        "weights": _digest(model),
+        "weights": _digest(model, widened=own.weight_dtype is None),
         "tokenizer": loaded.tokenizer.fingerprint,
         **_sampler_settings(decoding.sampler, model),
         "kv": dataclasses.asdict(decoding.kv),
@@ -165,10 +166,15 @@ def _once_misread(model: Any, tokenizer: Tokenizer, chat: Chat | None) -> dict[s
     return settings
 
 
-def _digest(model: Any) -> str:
-    """The same wherever the model is stored, and different once it has trained further."""
+def _digest(model: Any, widened: bool) -> str:
+    """The same wherever the model is stored, and different once it has trained further.
+
+    If `widened`, matrices that stayed in bfloat16 count as the float32 ones that they equal.
+    """
     digest = hashlib.sha256()
     for node in jax.tree.leaves(model, is_leaf=is_packed):
+        if widened and isinstance(node, Bfloat16):
+            node = (node if node.is_table else node.T).materialize()
         for array in jax.tree.leaves(in_tiles_of(0, jax.device_get(node))):
             digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()[:12]

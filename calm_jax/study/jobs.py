@@ -21,6 +21,7 @@ from calm_jax.answers.tasks.task import Task
 from calm_jax.cache import CacheFormat
 from calm_jax.compress.model import compress_model
 from calm_jax.core.mesh import make_mesh
+from calm_jax.core.types import compute_dtype
 from calm_jax.data.prepare import prepare
 from calm_jax.errors import InputError
 from calm_jax.io.load import load
@@ -124,10 +125,12 @@ def run_cell(
     )
     with jax.set_mesh(make_mesh(settings.mesh)):
         verifier = open_verifier(str(settings.verifier), settings.dtype) if cell.verifies else None
+        # An older study's cells all widened a bfloat16 checkpoint, and new ones must compare.
+        held = compute_dtype() if edition else None
         loaded = load(
             model,
             dtype=settings.dtype,
-            param_dtype=settings.dtype,  # so that a CPU multiplies bfloat16 with its kernel
+            param_dtype=settings.dtype or held,  # so that a CPU multiplies bfloat16 with its kernel
             offload=cell.weights.offload,
             for_decoding=True,
         )
