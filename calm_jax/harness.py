@@ -199,7 +199,7 @@ class HarnessModel(TemplateLM):
             if limit >= self.max_length:
                 raise InputError(
                     f"The task asks for {limit:,} new tokens, which leaves no room for a prompt "
-                    f"in a context of {self.max_length:,}. Lower max_gen_toks with --gen_kwargs."
+                    f"in a context of {self.max_length:,}. Lower max_gen_toks in gen_kwargs."
                 )
             prompts = Prompts(
                 self._model,

@@ -62,7 +62,7 @@ def task(tmp_path):
 @pytest.fixture
 def draw(calm, task, tmp_path):
     def draw(model, *options):
-        options = "--task", task, "--questions", 1, "--attempts", 1, "--chat", *options
+        options = "--task", task, "--shard", "0/2", "--attempts", 1, "--chat", *options
         status, _, error = calm.run("sample", model, *options, "--out", tmp_path / "bank.jsonl")
         assert status == 0, error
         return json.loads((tmp_path / "bank.jsonl").read_text().splitlines()[-1]) | {"said": error}

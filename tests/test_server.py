@@ -8,6 +8,7 @@ import math
 import re
 import shutil
 import threading
+from unittest import mock
 
 import pytest
 from helpers import reference, serving
@@ -156,6 +157,41 @@ def test_questions_that_the_server_will_not_answer_are_counted(calm, server, tmp
     assert (result["rows"], result["missing_questions"], result["missing_attempts"]) == (3, 3, 9)
     assert len(server.bodies) == 12
     assert "lacks 3 of 4 questions" in calm.run(*arguments)[1]
+
+
+def by_subject(folder):
+    """Twenty questions of one subject, twenty of another, and one whose gold cannot be read."""
+    questions = [
+        {"id": f"q{n}", "question": f"Is it {n}?", "gold": n, "domain": "ab"[n // 20]}
+        for n in range(40)
+    ]
+    questions.append({"id": "odd", "question": "Why?", "gold": "unknown", "domain": "b"})
+    (folder / "task.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    return "--task", folder / "task.jsonl", "--grader", "number", "--attempts", 1
+
+
+def test_some_questions_are_a_sample_that_can_grow_in_shards(calm, server, tmp_path):
+    task, banks = by_subject(tmp_path), [tmp_path / f"{n}.jsonl" for n in range(2)]
+    for count in ("--questions", 21), ("--questions", 30), ():
+        for shard, bank in enumerate(banks):
+            options = *task, *count, "--shard", f"{shard}/2", "--out", bank
+            result = calm("sample", server.url, "--served-model", "m", *options)
+        drawn = [row for bank in banks for row in records(bank)]
+        assert len(drawn) == len({row["question_id"] for row in drawn}) == (*count, 40, 40)[1]
+        assert sum(row["domain"] == "b" for row in drawn) > 1
+    [system] = calm("score", *banks)["systems"].values()
+    assert result["unreadable_golds"] == system["unreadable_golds"] == 1
+
+
+def test_a_bank_that_was_begun_on_the_first_questions_keeps_to_them(calm, server, tmp_path):
+    arguments = command(server, tmp_path / "a.jsonl", *by_subject(tmp_path))
+    with mock.patch("calm_jax.answers.tasks.task._shuffled", lambda questions, _: questions):
+        calm(*arguments)
+    record = json.loads((tmp_path / "a.jsonl.settings").read_text())
+    del record["sampled"], record["sums"]
+    (tmp_path / "a.jsonl.settings").write_text(json.dumps(record))
+    calm(*arguments, "--questions", 6)
+    assert [row[0] for row in rows(tmp_path / "a.jsonl")] == [f"q{n}" for n in range(6)]
 
 
 def test_a_server_that_refuses_everything_ends_the_command(calm, server, tmp_path):

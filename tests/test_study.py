@@ -407,6 +407,18 @@ def test_a_folder_beside_the_study_does_not_hide_a_built_in_name(calm, tmp_path)
     assert cell.model == str(tmp_path / "addition")
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_files_questions_are_a_sample_unless_the_study_began_without(tmp_path, is_old):
+    lines = (json.dumps({"id": n, "question": f"Is it {n}?", "gold": n}) for n in range(100))
+    (tmp_path / "task.jsonl").write_text("\n".join(lines))
+    if is_old:
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "calm-study.json").write_text('{"format_version": 1, "presets": 2}')
+    [cell] = study(tmp_path, {"a": {}}, task="task.jsonl", questions=8, tuning_questions=2).outcomes
+    asked = {int(row["question_id"]) for row in rows(cell)}
+    assert len(asked) == 8 and (asked == set(range(2, 10))) == is_old
+
+
 def counting(names):
     def launch(job, cell, *rest):
         names.append(cell.name)

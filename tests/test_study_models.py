@@ -76,7 +76,8 @@ def test_a_forked_attempt_continues_its_parent_as_a_pass_without_pages_does(fami
 
 def test_a_study_survives_a_kill_and_a_crash_and_draws_what_sample_draws(calm, tmp_path):
     model = hugging_face_folder("llama3", tmp_path)
-    rows = ({"question": f"w{n} w7", "gold": f"w{n}"} for n in range(1, 7))
+    numbers = 3, 4, 5, 1, 6, 2  # which the sample of seed 0 asks as 1 to 6
+    rows = ({"question": f"w{n} w7", "gold": f"w{n}"} for n in numbers)
     (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "grader.py").write_text(GRADER)
     settings = {"task": "task.jsonl", "questions": 4, "tuning_questions": 2, "attempts": 5}
@@ -101,6 +102,7 @@ def test_a_study_survives_a_kill_and_a_crash_and_draws_what_sample_draws(calm, t
     assert bank[:5] == before
 
     options = "--attempts", 5, "--max-new-tokens", 6, "--grader", f"{tmp_path}/grader.py:grade"
+    options += "--questions", 6
     calm(
         "sample", model, "--task", tmp_path / "task.jsonl", *options, "--out", tmp_path / "b.jsonl"
     )

@@ -36,7 +36,8 @@ def command(
     attempts: Annotated[int, Option(min=1, metavar="N", help="At each question.")],
     out: Annotated[str, Option(metavar="BANK.jsonl", help="An existing bank is completed.")],
     questions: Annotated[
-        int | None, Option(min=1, metavar="N", help="By default all, or 100 generated ones.")
+        int | None,
+        Option(min=1, metavar="N", help="A seeded sample. By default all, or 100 generated."),
     ] = None,
     shard: Annotated[
         str, Option(metavar="I/N", help="This worker's questions. Count from 0 or from 1.")
@@ -108,7 +109,7 @@ def command(
     encoding: options.Encoding = "utf-8",
     seed: options.Seed = 0,
     task_seed: Annotated[
-        int, Option(min=0, metavar="N", help="Chooses generated questions, and the examples.")
+        int, Option(min=0, metavar="N", help="Chooses the questions, and the examples.")
     ] = 0,
     dtype: options.Dtype = None,
     weight_dtype: options.WeightDtype = None,
@@ -138,6 +139,8 @@ def _describe(result: Result) -> str:
             "It lacks {missing_questions:,} of {questions:,} questions, and {missing_attempts:,} "
             "attempts in all.".format(**result)
         )
+    if result.unreadable_golds:
+        lines.append(f"Questions left out for their golds: {result.unreadable_golds:,}.")
     if result.truncated:
         lines.append(f"{result.truncated / result.rows:.1%} of the attempts were cut off.")
     if result.get("fallback_share"):

@@ -40,4 +40,6 @@ def command(
         return report(result, f"{names}\n\n{result.forecast['sentence']}", as_json)
     reasons = [f"{cell['name']}: {cell['reason']}" for cell in result.cells if cell["reason"]]
     lines = [columns(result.overview), *reasons, result.recommendation["sentence"]]
+    if result.unreadable_golds:
+        lines.append(f"Questions left out for their golds: {result.unreadable_golds:,}.")
     report(result, "\n\n".join([*lines, f"Report: {result.report}"]), as_json)

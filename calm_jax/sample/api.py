@@ -78,7 +78,7 @@ def draw_bank(
             "mmlu-pro", `hf:OWNER/NAME[/CONFIG][:SPLIT]`, or a file of questions.
         attempts: At each question.
         out: The bank, a .jsonl file.
-        questions: How many to ask. By default all, or 100 generated ones.
+        questions: How many to ask, as a seeded sample. By default all, or 100 generated ones.
         shard: (i, n) for worker i of n.
         system: The name in the bank. By default the model's, with its settings.
         style: "direct" asks for the answer, and "steps" for the steps to it.
@@ -87,7 +87,7 @@ def draw_bank(
         template: A text file with `{question}` in it, which replaces the prompt's frame.
         columns: Where the task has each column, as in `{"gold": "final_answer"}`.
         encoding: Of the text files.
-        task_seed: Chooses generated questions, and the examples.
+        task_seed: Chooses the questions, and the examples.
         grader: As for `score_banks`.
         verifier: Likewise. Its scores are stored.
         chat: Whether each prompt is a user's message. The next four imply it.
@@ -116,8 +116,8 @@ def draw_bank(
 
     Returns:
         The `bank`, its `rows`, how many are `truncated`, its `missing_questions` and
-        `missing_attempts`, and `tokens_per_second`. CALM below temperature 1 adds the
-        `fallback_share` of its blocks.
+        `missing_attempts`, the task's `unreadable_golds`, and `tokens_per_second`. CALM below
+        temperature 1 adds the `fallback_share` of its blocks.
 
     Example:
         ```python
@@ -139,6 +139,8 @@ def draw_bank(
     chat_settings = {key: value for key, value in chat_settings.items() if value is not None}
     chat = chat or bool(chat_settings) or (is_served and bool(begun.get("chat")))
     date = begun_in(path).get("date") or datetime.date.today().isoformat()
+    # A bank keeps its first order of questions, so that it and its shard can grow.
+    is_sampled = begun_in(path).get("sampled", False) if begun else questions is not None
     chatting = Chat(
         system_prompt=system_prompt, thinking=thinking, arguments=chat_arguments or {}, date=date
     )
@@ -161,6 +163,7 @@ def draw_bank(
             template=template,
             stop=several(stop),
             for_chat=chat and (not begun or "for_chat" in begun),  # or it keeps its first prompts
+            sampled=is_sampled,
         )
 
     def job_for(
@@ -174,7 +177,11 @@ def draw_bank(
             attempts=attempts,
             system=system or " ".join([served_model or _last_part(name), *tags, *further_tags]),
             shard=shard,
-            circumstances={"date": date, "contents": _contents(known) | contents},
+            circumstances={
+                "date": date,
+                "sampled": is_sampled,
+                "contents": _contents(known) | contents,
+            },
         )
 
     def from_model(asked: Task) -> dict[str, Any]:

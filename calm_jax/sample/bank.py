@@ -71,7 +71,7 @@ class BankJob:
         questions = self.task.questions[self.shard[0] :: self.shard[1]]
         settings = {"system": self.system, **self.task.settings, **settings}
         asked = {"asked": [question.id for question in questions], "attempts": self.attempts}
-        circumstances = {**self.circumstances, **asked}
+        circumstances = {**self.circumstances, **asked, "left_out": self.task.left_out}
         with write_bank(self.out, settings, self.task.questions, circumstances) as bank:
             places = [(question.id, n) for question in questions for n in range(self.attempts)]
             queue = collections.deque(p for p in places if (self.system, *p) not in bank.done)
@@ -99,6 +99,7 @@ class BankJob:
             "new_rows": cost.attempts,
             "missing_questions": sum(question.id not in answered for question in questions),
             "missing_attempts": len(missing) - cost.attempts,
+            "unreadable_golds": len(self.task.left_out),
             "truncated": bank.truncated,
             "max_new_tokens": settings["max_new_tokens"],
             **{key: getattr(cost, key) for key in costs},

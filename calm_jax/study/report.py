@@ -44,6 +44,7 @@ def write_report(results: Results, out: Path) -> dict[str, Any]:
             for one in budgets
         ],
         "tolerance": results.study.settings.tolerance,
+        "unreadable_golds": results.unreadable_golds,
         "cells": cells,
         "comparisons": [with_intervals(one) for budget in budgets for one in budget.contests],
         "compression": [with_intervals(one) for budget in budgets for one in budget.effects],
@@ -114,6 +115,7 @@ def _write_page(results: Results, path: Path) -> None:
         path,
         version=FORMAT_VERSION,
         settings=results.study.settings,
+        unreadable_golds=results.unreadable_golds,
         map=timed and embedded(functools.partial(draw_map, timed), 4.2),
         budgets=[_section(budget) for budget in results.budgets],
         costs=[TextTable("Time", list(_times(done))), TextTable("Memory", list(_memories(done)))],

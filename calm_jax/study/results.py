@@ -19,6 +19,7 @@ class Results:
     def __init__(self, study: StudyFolder) -> None:
         self.study = study.study
         self.outcomes = [Outcome.read(study, *place) for place in enumerate(self.study.cells, 1)]
+        self.unreadable_golds = len(self.study.settings.open_task().left_out)
         groups = itertools.groupby(self.outcomes, lambda o: o.cell.labels.get("budget", ""))
         self.budgets = [Standing(name, list(outcomes)) for name, outcomes in groups]
 

@@ -43,6 +43,14 @@ def _slug(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:100]
 
 
+def _in_file_order(study: Study) -> Study:
+    cells = [
+        cell._replace(settings=dataclasses.replace(cell.settings, sampled=False))
+        for cell in study.cells
+    ]
+    return Study(cells[0].settings, cells, study.source)
+
+
 class StudyFolder:
     """Several workers may share one. A cell's folder is named after all that decides its result."""
 
@@ -63,7 +71,9 @@ class StudyFolder:
         if not MANIFEST.is_in(out):
             require_empty(out, "study", ours=(MANIFEST.name,))
             make_folder(out)
-            MANIFEST.write(out, {"presets": EDITION})
+            MANIFEST.write(out, {"presets": EDITION, "sampled": True})
+        if not MANIFEST.read(out).get("sampled"):
+            self.study = _in_file_order(study)
         self._edition = edition_of(MANIFEST, out)
 
     def folder(self, cell: Cell) -> Path:

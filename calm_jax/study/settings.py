@@ -54,6 +54,8 @@ class Settings(Config):
     dtype: Literal["float32", "bfloat16"] | None = None
     mesh: str | None = None
     seed: Natural = 0
+    # No key: a study that was begun on a file's first questions keeps to them.
+    sampled: bool = dataclasses.field(default=True, compare=False, repr=False)
 
     @property
     def budget(self) -> int | None:
@@ -78,6 +80,7 @@ class Settings(Config):
             encoding=self.encoding,
             template=self.template,
             for_chat=bool(self.chat_options()) and edition != 1,
+            sampled=self.sampled,
         )
 
 
