@@ -8,6 +8,7 @@ COMPILER_OPTIONS: dict[str, Any] = {
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
     ),
     "xla_gpu_graph_min_graph_size": 1,
-    # This pass would write out every term of a single row's product, and then sum them.
-    "xla_disable_hlo_passes": "dot-strength-reduction",
+    # The first pass would write out every term of a single row's product, and then sum them. The
+    # second would have the host work out where a scan's slices lie, which breaks up the graph.
+    "xla_disable_hlo_passes": "dot-strength-reduction,dynamic-slice-annotator",
 }
