@@ -1,5 +1,6 @@
 import itertools
 import math
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from helpers import random_calm
 from scipy import special, stats
 
 from calm_jax import InputError, sample_batch, sample_exact
+from calm_jax.decode import nucleus
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.temperature import sample_batch_lazily
 
@@ -148,9 +150,11 @@ def test_sampling_from_logits(options, weights):
     assert fits(np.bincount(tokens, minlength=5), np.array(weights) / np.sum(weights))
 
 
-@pytest.mark.parametrize("top_p", [1e-6, 0.003, 0.05, 0.3, 0.95])
+@pytest.mark.parametrize("top_p", [1e-6, 0.05, 0.5, 0.95])
 @pytest.mark.parametrize("spread", [0.1, 2])
-def test_top_p_draws_from_what_a_sort_would_keep(top_p, spread):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_top_p_draws_from_what_a_sort_would_keep(top_p, spread, platform, monkeypatch):
+    monkeypatch.setattr(nucleus, "target_device", lambda: SimpleNamespace(platform=platform))
     logits = spread * np.random.default_rng(0).normal(size=300).astype(np.float32)
     p = np.exp(np.float64(logits)) / np.exp(np.float64(logits)).sum()
     order = np.argsort(-p)

@@ -1,16 +1,25 @@
 """Top-p by rejection, which needs neither a sort nor a search for the nucleus's edge."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from calm_jax.core.mesh import target_device
 from calm_jax.core.random import weighted_choice
 
-_FAILURE = 2**-24  # the most chance that no candidate is in the nucleus
+_FAILURE = 2**-24  # the most chance that a GPU has no candidate in the nucleus
 _MOST_CANDIDATES = 32  # of a round
+
+
+class _Round(NamedTuple):
+    number: Array
+    token: Array
+    missed: Array  # whether every candidate so far was outside the nucleus
+    floor: Array  # the weight of the heaviest of those
 
 
 def total_weight(weights: Float[Array, "vocab"]) -> Float[Array, ""]:
@@ -30,22 +39,31 @@ def choose_in_nucleus(
 ) -> Int[Array, ""]:
     """Draws by `weights`, among the tokens that have less weight than `nucleus` above them.
 
-    One pass over the vocabulary tests several independent candidates, and the first that is in the
-    nucleus is taken. If none is, the next round leaves out every token that is as light as they.
+    It takes the first candidate that is in the nucleus. After one that is not, the next round
+    leaves out every token that is as light.
 
     Args:
-        share: `nucleus` is at least this share of the total. It decides the number of candidates.
+        share: `nucleus` is at least this share of the total.
     """
+
+    def next_round(last: _Round, count: int) -> _Round:
+        left = weights if last is start else jnp.where(weights > last.floor, weights, 0)
+        tokens = weighted_choice(jax.random.fold_in(key, last.number), left, (count,))
+        above = weight_above(weights, weights[tokens])
+        is_outside = (above >= nucleus) & (above > 0)
+        token = jnp.where(last.missed, tokens[is_outside.argmin()], last.token)
+        return _Round(last.number + 1, token, last.missed & is_outside.all(), weights[tokens].max())
+
+    start = _Round(jnp.int32(0), jnp.int32(0), jnp.bool(True), jnp.zeros((), weights.dtype))
+    if target_device().platform != "gpu":
+        first = next_round(start, 1)
+        return lax.while_loop(lambda x: x.missed, lambda x: next_round(x, 1), first).token
+    # On a GPU a loop costs more than candidates do, since one pass tests them all.
     count, rounds = _plan(share)
-    candidates, accepted = [], []
-    for own_key in jax.random.split(key, rounds):
-        tokens = weighted_choice(own_key, weights, (count,))
-        levels = weights[tokens]
-        is_inside = weight_above(weights, levels) < nucleus
-        candidates.append(tokens)
-        accepted.append(is_inside)
-        weights = jnp.where(weights > jnp.where(is_inside, 0, levels).max(), weights, 0)
-    return jnp.concatenate(candidates)[jnp.concatenate(accepted).argmax()]
+    last = start
+    for _ in range(rounds):
+        last = next_round(last, count)
+    return last.token
 
 
 def _plan(share: float) -> tuple[int, int]:
