@@ -11,7 +11,7 @@ OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo docs test test-training test-kernels test-cloud-storage test-harness test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained test-wheel lint format constraints
+.PHONY: install demo docs test test-training test-kernels test-cloud-storage test-lowest test-harness test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained test-wheel lint format constraints
 
 install: .venv/.installed
 
@@ -72,6 +72,16 @@ test-cloud-storage: install
 	if unshare -n ip link set lo up; then PYTHONPATH=.venv-emulator unshare -n \
 	sh -c 'ip link set lo up && $(BIN)/pytest tests/test_cloud_storage.py'; \
 	else echo "NOT RUN: this machine gives no network namespace."; fi
+
+# The lowest versions that pyproject.toml allows, on tests that reach the libraries whose interfaces move.
+.venv-lowest/.installed: .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python .venv .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --requirements pyproject.toml --extra test
+	@touch $@
+
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest tests/test_hub_datasets.py tests/test_export.py \
+	tests/test_server.py::test_nothing_is_left_to_the_servers_defaults tests/test_replies.py::test_votes_follow_the_grader
 
 test-harness: install
 	$(INSTALL) --python .venv --editable '.[harness]'
