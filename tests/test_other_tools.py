@@ -72,10 +72,14 @@ def test_what_is_missing_or_doubtful_is_named(calm, tmp_path):
     assert "leave out 1 questions" in notes and "the gold is among their words" in notes
 
 
-def test_repeats_that_our_grader_cannot_follow_are_named(calm, tmp_path):
-    record = {"doc_id": 0, "target": "2", "resps": [["C", "C"]], "metrics": ["acc"], "acc": 1}
-    notes = calm("score", write(tmp_path / "log.jsonl", [record]))["notes"]
-    assert any("right by the file's own metric" in note for note in notes)
+def test_repeats_that_our_grader_cannot_follow_are_named_or_refused(calm, tmp_path):
+    def log(*replies):
+        record = {"target": "4", "metrics": ["acc"], "acc": 1}
+        records = [record | {"doc_id": n, "resps": [[x, x]]} for n, x in enumerate(replies)]
+        return write(tmp_path / "log.jsonl", records)
+
+    assert "right by the file's own metric" in str(calm("score", log("4", "4", "four"))["notes"])
+    assert "at 2 of them our grader" in calm.refused("score", log("4", "four", "four"))
 
 
 def test_humaneval_and_scorio_as_published(calm):

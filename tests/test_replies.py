@@ -8,7 +8,7 @@ import pytest
 from helpers import CASES, shared
 
 from calm_jax.answers import grade
-from calm_jax.answers.tasks import equivalence, extraction
+from calm_jax.answers.tasks import equivalence, extraction, votes
 from calm_jax.answers.tasks.votes import Ballots
 
 ANSWERS = [
@@ -163,3 +163,65 @@ def test_math_500_as_published(calm, tmp_path):
 )
 def test_replies_in_the_style_of_chat_models(text, gold, right):
     assert grade(text, gold).correct == right
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        ("The answer is 500 cm.", "5 m", "500 m"),
+        ("The length is 5 centimeters.", "5 cm", "5 meters"),
+        ("Answer: 4:30 PM", "4:30 p.m.", "4:30 a.m."),
+        ("The speed is 12 m/s^2.", "12", "2"),
+        ("The answer is approximately 12.3 m/s^2.", "12.3", "2"),
+        (r"The answer is $\frac{\pi}{3}$.", r"\pi/3", "3"),
+        (r"The answer is $\frac{1}{2} e^{2t}$.", r"e^{2t}/2", "0.5"),
+        ("The answer is √2 ≈ 1.41.", "1.41", "2"),
+        (r"\boxed{\tau\ln(1/\Delta)}", r"-\tau\ln\Delta", r"\tau\ln\Delta"),
+        (r"\boxed{(1e-9, 2)}", "(10^{-9}, 2)", "(2e-9, 2)"),
+        (r"\boxed{x \geq 4}", r"[4,\infty)", r"(4,\infty)"),
+        (r"\boxed{y = 2x + 1}", "2x+1", "z = 2x + 1"),
+        (r"Die Antwort ist \boxed{70.000}", "70000", "70"),
+        ("Gewinn: 70.000 €", "70000", "70"),
+        ("The answer is 70.000", "70", "70000"),
+        (r"\boxed{12}. Wait, I dropped a term, so the total is 15.", "15", "12"),
+        (r"\boxed{A}. Actually, no. The answer is C.", "C", "A"),
+        ('```json\n{"reasoning": "Not A", "answer": "B"}\n```', "B", "A"),
+        ("No, it does not.", "no", "yes"),
+        ("【答案】ABD", "A,B,D", "AB"),
+        ("The answer is [1, 1/4].", ["1", "0.25"], ["0.25", "1"]),
+        ("The answer is [1, 1].", ["1", "1"], ["1", "2"]),
+    ],
+)
+def test_a_reply_matches_one_gold_and_not_its_neighbour(text, right, wrong):
+    assert grade(text, right).correct and not grade(text, wrong).correct
+
+
+@pytest.mark.parametrize(
+    ("text", "golds"),
+    [
+        ("It is either 18 or 20 dollars.", ["18", "20"]),
+        (r"\boxed{18 \text{ or } 20}", ["18", "20"]),
+        ("Answer: between 18 and 20", ["18", "20"]),
+        ("Answer: 18 to 20", ["18", "20"]),
+        ("Answer: 1, 1", ["1"]),
+        ("The answer is not 18.", ["18"]),
+        ("So it is π / 2.", ["2"]),
+        ("If we look at (B), it is a joke. This is a hyper", ["B"]),
+    ],
+)
+def test_a_reply_that_does_not_settle_has_no_vote(text, golds):
+    assert [grade(text, gold) for gold in golds] == [(None, False)] * len(golds)
+
+
+def test_distinct_formulas_are_not_compared_in_pairs(monkeypatch):
+    comparisons = []
+
+    def counted(*pair):
+        comparisons.append(pair)
+        return equivalence.equivalent(*pair)
+
+    monkeypatch.setattr(votes, "equivalent", counted)
+    ballots = Ballots(is_mathematics=True)
+    answers = [f"x+{n}" for n in range(100)]
+    assert [ballots.vote(answer) for answer in [*answers, "99+x"]] == [*answers, "x+99"]
+    assert len(comparisons) < len(answers)

@@ -194,3 +194,35 @@ def test_a_relative_tolerance_is_off_by_default(calm, tmp_path):
     graded = map(json.loads, (tmp_path / "g.jsonl").read_text().splitlines())
     assert [row["correct"] for row in graded] == [True] * 3 + [False] * 3
     assert "One percent is 0.01" in calm.refused("score", path, "--relative-tolerance", 1)
+
+
+def test_an_empty_verdict_is_no_wrong_one(calm, tmp_path):
+    (path := tmp_path / "m.csv").write_text("question_id,correct\na,1\nb,0\nb,\nc,\n")
+    result = calm("score", path)
+    assert counts(result) == (2, 2, 1)
+    assert (only(result)["missing_questions"], only(result)["lost_attempts"]) == (1, 2)
+    path.write_text("question_id,correct\na,1\nb,\n")
+    assert "may mean wrong or not graded" in calm.refused("score", path)
+
+
+def test_what_a_spreadsheet_leaves_in_a_table(calm, tmp_path):
+    table = "question_id;gold;text;tokens\na;4;4;1500\nb;4;5;9\nc;#REF!;4;1\n"
+    (path := tmp_path / "m.csv").write_text(table)
+    result = calm("score", path)
+    assert counts(result) == (2, 2, 1) and only(result)["unreadable_golds"] == 1
+    path.write_text(table.replace("1500", "1.500"))
+    assert "line 2: tokens is '1.500', which may be in thousands" in calm.refused("score", path)
+    path.write_text("question_id,correct\na,1\nb,0\nTotal,1\n")
+    assert "line 4: The row says 'Total'" in calm.refused("score", path)
+
+
+def test_the_same_words_with_another_gold_are_another_question(calm, tmp_path):
+    rows = [{"input": "Did he?", "target": gold, "text": "Yes"} for gold in ("Yes", "No", "yes")]
+    assert counts(calm("score", write(tmp_path / "m.jsonl", rows))) == (2, 3, 2)
+
+
+def test_minerva_differs_where_its_own_grader_errs(calm):
+    path = shared("data/results/minerva-qwen2.5-14b.jsonl")
+    columns = "question_id=idx,text=code,gold=gt,correct=score"
+    regraded = only(calm("score", path, "--columns", columns, "--grader", "auto"))["regraded"]
+    assert (regraded["now_right"], regraded["now_wrong"]) == (28, 1)  # docs/results/grading.md

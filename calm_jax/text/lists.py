@@ -22,13 +22,13 @@ def as_list(cell: Any) -> Any:
     (['a', 'b'], [True, None], '[x, y]')
     """
     is_text = isinstance(cell, str) and len(cell) < _LONGEST
-    bracketed = _BRACKETED.fullmatch(cell) if is_text else None
+    bracketed = _BRACKETED.fullmatch(cell.strip()) if is_text else None
     if not bracketed:
         return cell
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
     try:
-        entries = ast.literal_eval(_with_commas(bracketed[1] or bracketed[2] or "") or cell)
+        entries = ast.literal_eval(_with_commas(bracketed[1] or bracketed[2] or "") or bracketed[0])
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
     if not isinstance(entries, list):

@@ -1,6 +1,7 @@
 """A bank's columns, and how their cells are read."""
 
 import math
+import re
 from typing import Any
 
 from calm_jax.errors import InputError
@@ -45,6 +46,8 @@ COLUMNS = {
     **dict.fromkeys(NUMBERS, ()),
 }
 
+_COUNTS = "tokens", "peak_bytes"
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 _TRUTHS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1.00", "correct", "pass"), True),
@@ -70,6 +73,8 @@ def number(cell: Any, column: str) -> float:
         return math.nan
     if column == "tokens" and isinstance(cell, list):
         return len(cell)
+    if column in _COUNTS and isinstance(cell, str) and _IN_THOUSANDS.fullmatch(cell.strip()):
+        raise InputError(f"{column} is {cell!r}, which may be in thousands. Write a whole number.")
     try:
         return float(cell.replace("−", "-") if isinstance(cell, str) else cell)
     except (ValueError, TypeError, OverflowError):
@@ -81,7 +86,7 @@ def number(cell: Any, column: str) -> float:
 
 
 def check_version(version: Any) -> None:
-    if version == FORMAT_VERSION or label(version) in ("", str(FORMAT_VERSION)):
+    if version == FORMAT_VERSION or label(version).removesuffix(".0") in ("", str(FORMAT_VERSION)):
         return
     if not label(version).isdecimal():
         raise InputError(f"format_version is {label(version)[:20]!r}. {NO_ATTEMPT}")

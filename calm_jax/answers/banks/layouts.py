@@ -8,8 +8,9 @@ from typing import Any
 
 from calm_jax._util.paths import Path, as_path
 from calm_jax.answers.banks import foreign
-from calm_jax.answers.banks.columns import COLUMNS, LOST, NUMBERS, check_version
+from calm_jax.answers.banks.columns import COLUMNS, LOST, NO_ATTEMPT, NUMBERS, check_version
 from calm_jax.answers.banks.source import BankFile
+from calm_jax.answers.tasks.extraction import canonical
 from calm_jax.answers.tasks.golds import as_gold
 from calm_jax.errors import InputError
 from calm_jax.text.cells import identifier, label, listed
@@ -96,20 +97,33 @@ def _is_one(question: Any) -> bool:
 
 
 def _plain_rows(records: Iterator[Row], columns: Columns, file: BankFile) -> Iterator[Row]:
+    first_golds: dict[str, str] = {}  # the same words with another gold are another question
     for index, record in enumerate(records):
         row = columns.row(record)
         if index == 0:
             _check_columns(row, columns, file)
         if "format_version" in row and ("system" not in row or label(row["system"])):
             check_version(row["format_version"])
+        if not row.get("text") and not row.get("texts") and _is_a_total(row):
+            raise InputError(f"The row says 'Total'. {NO_ATTEMPT}")
         if "question_id" not in row:
-            question = repr(row.get("question") or index).encode(errors="replace")
-            row["question_id"] = hashlib.sha256(question).hexdigest()[:10]
+            name, gold = _digest(row.get("question") or index), canonical(label(row.get("gold")))
+            is_another = gold and first_golds.setdefault(name, gold) != gold
+            row["question_id"] = _digest((name, gold)) if is_another else name
         is_single = type(row.get("text", "")) is str and type(row.get("correct")) is not list
         if is_single and "texts" not in row:
             yield row
         else:
             yield from _expanded(row)
+
+
+def _is_a_total(row: Row) -> bool:
+    first = next(iter(row.values()), None)
+    return type(first) is str and first.strip(" :").casefold() in ("total", "grand total")
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(repr(content).encode(errors="replace")).hexdigest()[:10]
 
 
 def _attempts_in(row: Row) -> list[Any] | None:
@@ -192,6 +206,6 @@ def _with_golds(rows: Iterator[Row], file: BankFile) -> Iterator[Row]:
         system = identifier(row.get("system", file.system))
         if system not in systems and LOST not in row:
             systems.add(system)
-            file.notes.asked[system].update(golds)
+            file.notes.asked[system].update(one for one in golds if label(golds[one]))
         attempt = row.get("attempt") if question == name else f"{name} {label(row.get('attempt'))}"
         yield row | {"question_id": question, "gold": golds[question], "attempt": attempt}

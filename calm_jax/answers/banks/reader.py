@@ -96,6 +96,7 @@ class _RowReader:
         if is_unfinished(file.path):
             file.notes.add(f"{file.path} is unfinished, so the figures may leave out questions.")
         self.grade.unfounded, self.last_cells = 0, ()
+        self.blanks, self.has_wrong = 0, False
         self.names.clear()
         taken = repeated = 0
         try:
@@ -118,12 +119,25 @@ class _RowReader:
         for name in self.names:
             file.notes.asked[name].update(asked)
             self.systems[name].unreadable.update(left_out)
+        self._require_sound_verdicts(file)
+        return taken
+
+    def _require_sound_verdicts(self, file: BankFile) -> None:
+        if self.blanks and not self.has_wrong:
+            raise InputError(
+                f"{file.path} has no wrong verdict and {self.blanks:,} empty ones, which may mean "
+                "wrong or not graded. Write false in them, or delete their rows."
+            )
+        if 2 * file.disputed > file.solved:
+            raise InputError(
+                f"{file.path} calls {file.solved:,} questions right, and at {file.disputed:,} of "
+                "them our grader accepts no attempt. Give a `grader` that suits the task."
+            )
         if self.grade.unfounded > 0:
             raise InputError(
                 f"In {file.path}, 'answer' matches the gold where the text does not, so it seems "
                 "to be the data set's and not the model's. Rename it, or give `grader=auto`."
             )
-        return taken
 
     def _question(self, name: Any, *cells: Any) -> tuple[Collected, int, Gold]:
         """The system, the question's number in it, and the gold."""
@@ -155,6 +169,10 @@ class _RowReader:
 
     def _add(self, row: Row, file: BankFile, index: int) -> None:
         get = row.get
+        if _lacks_its_verdict(row, self.options.grader):
+            file.remark("without a verdict, and left out")
+            self.blanks += 1
+            row = row | {LOST: True}
         if LOST in row:
             name, question_id = _names(row, file)
             file.notes.asked[name].add(question_id)
@@ -182,8 +200,7 @@ class _RowReader:
             file.remark("truncated, and so counted as wrong despite the verdict")
         elif correct and answer == "":
             file.remark("correct without an answer, and so out of the selectors' reach")
-        elif correct is None:
-            file.remark("without a verdict, and so counted as wrong")
+        self.has_wrong = self.has_wrong or not correct
         attempt, category = label(get("attempt")), "category" in row and self._tag(row["category"])
         benign = truth(row["benign"], "benign") if "benign" in row else None
         if "independent" in row and truth(row["independent"], "independent") is False:
@@ -224,6 +241,13 @@ class _RowReader:
             return ""
         tag = identifier(cell)
         return self.spellings.setdefault(tag.casefold(), tag)
+
+
+def _lacks_its_verdict(row: Row, grader: str | None) -> bool:
+    """Its cell is empty, and there is nothing to grade in its place."""
+    if grader or "correct" not in row or truth(row["correct"], "correct") is not None:
+        return False
+    return not (as_gold(row.get("gold")) and row.keys() & {"text", "answer"})
 
 
 def _names(row: Row, file: BankFile) -> tuple[str, str]:

@@ -59,6 +59,8 @@ class BankFile:
     folder: str = ""  # as much of its path as tells it from other folders of its name
     sampling: str = ""  # the settings that tell it from other runs of its model
     line: int = 0  # of the record in hand, and 0 between records
+    solved: int = 0  # questions whose repeats we grade, and which the file's own metric calls right
+    disputed: int = 0  # of those, the ones at which we find no attempt right
 
     def place(self, line: int | None = None) -> str:
         return f"{self.path}, line {line or self.line}"

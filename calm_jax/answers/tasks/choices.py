@@ -48,6 +48,8 @@ def find_choice(text: str) -> str | None:
     if found:
         return None if _AND_ANOTHER.match(found.string, found.end(1)) else found[1].upper()
     ending = text.rstrip().rpartition("\n")[2]
+    if ending[-1:].isalpha() and not _MARKED.search(ending.rpartition(". ")[2]):
+        return None  # it breaks off, so the sentences before were no conclusion
     marked = {(first or second).upper() for first, second in _MARKED.findall(ending)}
     return marked.pop() if len(marked) == 1 else None
 

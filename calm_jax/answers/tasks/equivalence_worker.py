@@ -11,7 +11,7 @@ import signal
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import latex2sympy2_extended
 import math_verify
@@ -44,7 +44,7 @@ _EXTRACTION = (
     math_verify.ExprExtractionConfig(),
 )
 
-Tree = sympy.Basic | sympy.MatrixBase
+Tree: TypeAlias = sympy.Basic | sympy.MatrixBase
 
 
 def equivalent(answer: str, gold: str, tolerance: float, has_decimals: bool) -> bool | None:
@@ -235,10 +235,10 @@ def _are_near(
 
 
 def _cancel(answer: Tree, gold: Tree) -> bool:
-    """Also finds that sinh is a sum of exponentials, as SymPy's `simplify` does not."""
+    """Unlike SymPy's `simplify`, it takes sinh for its exponentials, and ln(1/x) for -ln(x)."""
     if not (_is_scalar(answer) and _is_scalar(gold)):
         return False
-    difference = (answer - gold).doit()
+    difference = sympy.expand_log((answer - gold).doit(), force=True)
     return bool(difference == 0 or difference.rewrite(HyperbolicFunction, sympy.exp).expand() == 0)
 
 

@@ -21,7 +21,7 @@ _TOKEN = re.compile(
     rf"(?:_(?P<subscript>(?:{_STYLE})?{_BRACED}|\\[a-zA-Z]++|\w))?"
     r"(?P<primes>'++|\^\{(?: ?\\prime)++\}|\^\\prime)?"
     r"|(?P<mixed>(?<![\^_])\d++) ?(?P<fraction>\\[dt]?frac(?:\{\d++\}\{\d++\}| ?\d\d))"
-    r"|(?P<whole>\d*+)\.(?P<decimals>\d++)(?:[eE](?P<exponent>[-+]?\d++))?"
+    r"|(?P<digits>\d*+\.\d++|\d++(?=e-?\d))(?:[eE](?P<exponent>[-+]?\d++))?"
     r"|(?P<integer>\d++)\.?|\\[a-zA-Z]++"
 )
 _IMPLIED_PRODUCT = re.compile(r"((?<![\^_\d])\d++|\)) ?(?=(?:\\left)?\()")
@@ -50,9 +50,10 @@ def _rewritten(token: re.Match[str]) -> str:
         return _variable(token)
     if token["mixed"]:
         return f"({token['mixed']}+{token['fraction']})"
-    if token["decimals"]:
-        exponent = int(token["exponent"] or 0) - len(token["decimals"])
-        return rf"{{({token['whole']}{token['decimals']}\cdot10^{{{exponent}}})}}"
+    if token["digits"]:
+        whole, _, decimals = token["digits"].partition(".")
+        exponent = int(token["exponent"] or 0) - len(decimals)
+        return rf"{{({whole}{decimals}\cdot10^{{{exponent}}})}}"
     return token["integer"] or token[0]
 
 

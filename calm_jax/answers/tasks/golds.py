@@ -24,6 +24,7 @@ MATHEMATICAL = ("number", "math")
 _LONGEST_TEXT = 200  # characters that a reply might be expected to repeat word for word
 _SPACED = re.compile(r"-?[1-9]\d{0,2}(?:[ \xa0\u2009\u202f]\d{3})+")
 _MARKS = re.compile(r"\A(?:=>|->|[#=:•→]++|[<>]{2,}+) *+| *+(?:(?<= )#++|[<>]{2,}+|。)\Z")
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]++[!?]")
 _LABEL = re.compile(r"(?i)\A(?:ans|result|solution|output|gold|target|label|final)\b ?[:=] *+")
 _LETTERS = re.compile(r"[A-Z](?:(?:,? and |[,;、] ?| )[A-Z])++|[A-J]{2,}")
 _LETTER_AND_TEXT = re.compile(r"(?:\(?([A-J])\) [\w$\\].*|(?i:option|choice) \(?([A-Z])\)?)")
@@ -47,6 +48,8 @@ def read_gold(gold: str, grader: str = "auto") -> tuple[str, str]:
         raise InputError(f"There is no grader {grader[:40]!r}. Choose among {', '.join(GRADERS)}.")
     if WHOLE.fullmatch(gold) and grader in ("auto", "number"):
         return "number", gold
+    if _SPREADSHEET_ERROR.fullmatch(gold):
+        raise UnreadableGold(f"The gold is {gold}, a spreadsheet's error.")
     stated = _stated(gold)
     kind = _grader_for(stated) if grader == "auto" else grader
     if kind == "exact":

@@ -8,6 +8,7 @@ from fractions import Fraction
 from calm_jax.answers.tasks.units import split_unit
 
 MAX_DIGITS = 100
+_ENDING = 2000  # characters of a reply, which hold its answer and show its language
 
 WHOLE = re.compile(r"[1-9][0-9]{0,17}")  # the usual answer, and in lowest terms as it stands
 
@@ -26,9 +27,10 @@ _NUMBER = re.compile(
 )
 _SUPERSCRIPT = re.compile("(?<=10)[⁻⁰¹²³⁴-⁹]++")
 _RAISED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
-# A number that is an operand is not the value of its expression.
+# A number that is an operand, or is denied, is not the value of its expression.
 _OPERATOR_BEFORE = re.compile(
-    r"(?:\^[{(]?|[\d)] ?(?:\*\*?|[-+×/]|\\times|\\cdot)|sqrt[{(]|√|\d[千万亿]) ?$"
+    r"(?:\^[{(]?|(?:[\d)}π]|\\pi) ?(?:\*\*?|[-+×/]|\\times|\\cdot)|√|\d[千万亿]|\}\{|\bnot"
+    r"|(?:sqrt|frac|\b(?:ln|log|exp|sin|cos|tan))[{(]) ?$"
 )
 _OPERATOR_AFTER = re.compile(
     r" ?(?:\^(?!\{?\\circ)|(?:\*\*?|[-+×/]|\\times|\\cdot) ?[\d(]|\\sqrt|\\pi|π)"
@@ -39,6 +41,7 @@ _DRESSING = re.compile(r"(?<=,)\\! |\\[,!()\[\]]|\\(?=[$% ])")
 _WRAPPING = " \t\n*_`\"'“”$€£%{}()[]."
 _ORDINAL = re.compile(r"\^?\{?(?:st|nd|rd|th)\}?$")
 _WORDS_AFTER = re.compile(r"(?: ++(?!thousand|million|billion|trillion)[a-z]{3,}+)++$")
+_UNIT_POWER = re.compile(r"(\d ++(?:[a-z]++/)?(?:[ckm]?m|s|ft|in|units?))\^\{?-?\d\}?")
 _VARIABLE = re.compile(r"^[a-z] ?= ?")
 # 3 400, 3'400, 1.200.000, 1.200,5 and 1,00,000; then 7,5 and 0,125.
 _GROUPED = re.compile(
@@ -55,13 +58,14 @@ _DECIMAL_POINT = re.compile(r"\d\.(?:\d\d?|\d{4,}+)(?!\d)|(?<![\d.])0\.\d")
 _COMMA_WORDS = re.compile(
     r"(?i)\b(?:antwort|ergebnis|ist|sind|der|das|und|er|sie|beträgt|insgesamt|réponse|est|sont|les?"
     r"|respuesta|es|el|los|resposta|é|são|risposta|è|sono|il|antwoord|het|[а-яё]++)\b"
+    r"|\d ?€"
 )
 _POINT_WORDS = re.compile(r"(?i)\b(?:answer|the|is|are|of|and|it|to|we)\b")
 
 _WORD = r"(?: ?(?!or\b)(?:[^\W\d_]++|%))?"
 _OR = r"(?:or|oder|ou|o|или|或者?|还是)(?: (?:maybe|perhaps|possibly))?"
 _ALTERNATIVE = re.compile(
-    rf"\$?(?P<word>{_WORD})(?:(?P<either>,? ?\(?{_OR} ?)|[,;] ?|,? and )[$€£]?(?=[-\d\\])"
+    rf"\$?(?P<word>{_WORD})(?:(?P<either>,? ?\(?{_OR} ?)|[,;] ?|,? and | to )[$€£]?(?=[-\d\\])"
 )
 _WORD_AFTER = re.compile(_WORD)
 _SENTENCE_ENDS = re.compile(r"[$*)}\]]*+(?:[.,;。]|\s*+$| and \d)")
@@ -77,9 +81,10 @@ def undressed(text: str) -> str:
 
 def with_plain_thousands(reply: str) -> str:
     """In German and its like, 70.000 is 70000. If the reply has 2.5 too, it is left unread."""
-    if not _THREE_PLACES.search(reply):
+    ending = reply[-_ENDING:]
+    if not _THREE_PLACES.search(ending):
         return reply
-    if len(_COMMA_WORDS.findall(reply)) <= len(_POINT_WORDS.findall(reply)):
+    if len(_COMMA_WORDS.findall(ending)) <= len(_POINT_WORDS.findall(ending)):
         return reply
     return _POINT_IN_THOUSANDS.sub(r"\1/0" if _DECIMAL_POINT.search(reply) else r"\1\2", reply)
 
@@ -93,7 +98,8 @@ def first_number(text: str) -> str | None:
 def last_number(text: str) -> str | None:
     """None if it is offered beside another."""
     for line in reversed(text.splitlines()):
-        found = list(_NUMBER.finditer(_regrouped(undressed(line))))
+        plain = _regrouped(undressed(line))
+        found = list(_NUMBER.finditer(_UNIT_POWER.sub(r"\1", plain) if "^" in plain else plain))
         if found:
             is_rival = len(found) > 1 and _has_a_rival(found[-2], in_prose=True)
             return None if is_rival else _value(found[-1])
@@ -102,7 +108,8 @@ def last_number(text: str) -> str | None:
 
 def offers_several(text: str) -> bool:
     """Whether `text` opens with a list of numbers, or with a choice among them."""
-    found = _NUMBER.match(_regrouped(undressed(text)).lstrip("$ "))
+    words = undressed(text).lstrip("$ ").split()
+    found = _NUMBER.match(_regrouped(" ".join(words)))
     return bool(found and _has_a_rival(found))
 
 
@@ -114,20 +121,21 @@ def _has_a_rival(number: re.Match[str], in_prose: bool = False) -> bool:
     if not link or not other:
         return False
     if link["either"]:
-        words = {link["word"].strip(), _WORD_AFTER.match(text, other.end())[0].strip()}  # type: ignore[index]
-        if "%" in words and len(words) > 1:
+        after = _WORD_AFTER.match(text, other.end())
+        units = {link["word"].strip(), after[0].strip() if after else ""}
+        if len(units if "%" in units else units - {""}) > 1:
             return False
-        if len(words - {""}) > 1:
-            return False
-    elif (
-        link["word"]
-        or not _SENTENCE_ENDS.match(text, other.end())
-        or (in_prose and link[0] != ", ")
-    ):
+    elif link["word"] or not _SENTENCE_ENDS.match(text, other.end()):
         return False
+    elif in_prose:
+        is_range = text.endswith("between ", 0, number.start())
+        if link[0] != ", " and not is_range:
+            return False
     first, second = _value(number), _value(other)
-    if not first or not second or first == second:
+    if not first or not second:
         return False
+    if first == second:  # as in "0.5 or 1/2", and unlike the list "1, 1"
+        return not link["either"] and number[0] == other[0]
     is_rounding = abs(Fraction(first) - Fraction(second)) < abs(Fraction(first)) / 50
     return not (is_rounding and "/" in first + second)
 

@@ -56,7 +56,8 @@ _IN_PASSING = re.compile(r"\b(?:check\w*+|verif\w++|confirm\w*+|if|unless|otherw
 _JUDGEMENT = re.compile(r"(?:indeed |not |in)?(?:correct|right|wrong|consistent|reasonable|valid)")
 _CORRECTED = re.compile(
     r"\b(?:it should(?: actually)? be|it(?: is|['’]s) actually|actually,? it(?: is|['’]s)"
-    r"|correct (?:value|result|total|number) is) (?=([^\n]{1,400}))"
+    r"|correct (?:value|result|total|number) is|so (?:the \w++|it) is(?= \$?-?\d))"
+    r" (?=([^\n]{1,400}))"
 )
 
 _LABELLED_QUESTION = re.compile(

@@ -57,11 +57,11 @@ def scored_attempts(
                 "answer to grade each one by, as with code. Give `grader` a function of your own, "
                 "or score a file that has each attempt's verdict."
             )
-        if metrics[name] == 1 and _all_seem_wrong(texts, gold):
-            file.remark(
-                "right by the file's own metric, while none of the attempts there is by our "
-                "grader, so the figures are too low unless you give a `grader` that suits the task"
-            )
+        if metrics[name] == 1:
+            file.solved += 1
+            if _all_seem_wrong(texts, gold):
+                file.disputed += 1
+                file.remark("right by the file's own metric, and wrong in each attempt by ours")
     for repeat, text in enumerate(texts):
         yield common | {"attempt": f"{run} {repeat}", "text": text}
 
