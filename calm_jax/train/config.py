@@ -218,10 +218,10 @@ def _overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
         key, equals, value = override.partition("=")
         if not equals:
             raise InputError(f"Cannot read {override!r}. An override is key=value, as in lr=1e-3.")
-        key = _full_key(key.strip(), raw)
-        change = value if key == "valid_prompt" else parse_yaml(value, override)
-        for word in reversed(key.split(".")):
-            change = {word: change}
+        *groups, last = _full_key(key.strip(), raw).split(".")
+        change = {last: value if last == "valid_prompt" else parse_yaml(value, override)}
+        for group in reversed(groups):
+            change = {group: change}
         raw = _merge(raw, change)
         head_keys |= {name for name in flatten(change) if name.startswith("model.head.")}
     dropped = sorted(head_keys - flatten(raw).keys())

@@ -67,8 +67,8 @@ def _header(file: BankFile) -> Row | None:
             return first if matches(first) else None
     encoding = file.options.encoding
     with naming_faults(file.path, encoding), open_text(file.path, encoding) as text:
-        _, first = next(json_records(text), (0, None))
-    return first if isinstance(first, dict) and matches(first) else None
+        _, record = next(json_records(text), (0, None))
+    return record if isinstance(record, dict) and matches(record) else None
 
 
 def _config(log: Row) -> Row:
@@ -128,7 +128,7 @@ def _row(log: Row, sample: Row, file: BankFile) -> Row:
         return names | {LOST: True}
     asked = sample["input"]
     choice = next(iter(sample.get("output", {}).get("choices", ())), {"message": {"content": ""}})
-    row = names | {
+    row: Row = names | {
         "attempt": f"{log['eval'].get('task_id', '')} {sample['epoch']}",
         "domain": task,
         "settings": sampling_settings(_config(log)),
