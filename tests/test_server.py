@@ -138,7 +138,7 @@ def test_a_server_with_only_the_chat_route(calm, server, tmp_path):
     assert calm(*command(server, tmp_path / "a.jsonl", *options, "--attempts", 4))["rows"] == 16
 
 
-@pytest.mark.parametrize("how", ["refused", "filtered"])
+@pytest.mark.parametrize("how", ["refused", "forbidden", "filtered"])
 def test_questions_that_the_server_will_not_answer_are_counted(calm, server, tmp_path, how):
     task = open_task("addition", 4)
     unwelcome = {task.prompt(question) for question in task.questions[:3]}
@@ -147,7 +147,10 @@ def test_questions_that_the_server_will_not_answer_are_counted(calm, server, tmp
         return choice(body) | {"finish_reason": "content_filter"}
 
     if how == "refused":
-        server.rejection = staticmethod(lambda body: "Too long" * (body["prompt"] in unwelcome))
+        objection = "Too long a question on temperature"
+        server.rejection = staticmethod(lambda body: objection * (body["prompt"] in unwelcome))
+    elif how == "forbidden":
+        server.faults = staticmethod(lambda body, _: [403] * 9 * (body["prompt"] in unwelcome))
     else:
         server.answer = staticmethod(
             lambda body: (filtering if body["prompt"] in unwelcome else choice)(body)
@@ -155,7 +158,8 @@ def test_questions_that_the_server_will_not_answer_are_counted(calm, server, tmp
     arguments = command(server, tmp_path / "a.jsonl", "--batch-size", 1)
     result = calm(*arguments)
     assert (result["rows"], result["missing_questions"], result["missing_attempts"]) == (3, 3, 9)
-    assert len(server.bodies) == 12
+    asked = [body for body in server.bodies if body["prompt"] in unwelcome]
+    assert len(asked) == 9 and all("temperature" in body for body in server.bodies)
     assert "lacks 3 of 4 questions" in calm.run(*arguments)[1]
 
 
@@ -194,10 +198,17 @@ def test_a_bank_that_was_begun_on_the_first_questions_keeps_to_them(calm, server
     assert [row[0] for row in rows(tmp_path / "a.jsonl")] == [f"q{n}" for n in range(6)]
 
 
-def test_a_server_that_refuses_everything_ends_the_command(calm, server, tmp_path):
-    server.rejection = staticmethod(lambda body: "No credit")
+@pytest.mark.parametrize("answered", [0, 5])
+def test_a_server_that_refuses_everything_ends_the_command(calm, server, tmp_path, answered):
+    server.rejection = staticmethod(lambda body: "No credit" * (len(server.bodies) > answered))
+    assert "No credit" in calm.refused(*command(server, tmp_path / "a.jsonl", "--batch-size", 1))
+    assert len(rows(tmp_path / "a.jsonl")) == answered
+
+
+def test_a_server_that_refuses_each_of_the_questions_ends_the_command(calm, server, tmp_path):
+    server.rejection = staticmethod(lambda body: "Too long" * (len(body["prompt"]) > 100))
     status, _, error = calm.run(*command(server, tmp_path / "a.jsonl"))
-    assert status == 1 and "No credit" in error
+    assert status == 1 and "Too long" in error
 
 
 def shows_a_part(key, *texts):
@@ -228,7 +239,7 @@ def test_a_key_that_cannot_be_sent_is_not_shown(calm, server, tmp_path, monkeypa
     "echo", [f"{'x' * 260} {KEY}", f"{KEY[:9]}***{KEY[-4:]}"], ids=["at the cut", "masked"]
 )
 def test_no_part_of_an_echoed_key_is_shown(calm, server, tmp_path, status, echo):
-    server.faults, server.error = staticmethod(lambda *_: [status]), echo
+    server.faults, server.error = staticmethod(lambda *_: [status] * 2), echo
     arguments = command(server, tmp_path / "a.jsonl", "--retries", 0)
     ending, texts = all_output(calm, tmp_path, *arguments)
     assert ending and f"status {status}" in texts[1] and not shows_a_part(KEY, *texts)
@@ -389,6 +400,14 @@ def test_a_bank_of_the_second_release_goes_on_with_its_own_requests(calm, server
     assert (result["rows"], result["new_rows"]) == (3, 2)
     sent = {"model", "prompt", "seed", "max_tokens", "stop", "logprobs", "key"}
     assert server.bodies[0].keys() == sent | {"temperature", "top_k", "top_p"}
+
+
+def test_such_a_bank_still_leaves_the_recommended_settings_to_the_server(calm, server, tmp_path):
+    shutil.copytree(reference("served-bank"), tmp_path, dirs_exist_ok=True)
+    options = "--questions", 1, "--chat", "--recommended", "--top-p", 0.9
+    result = calm(*command(server, tmp_path / "recommended.jsonl", *options))
+    assert (result["system"], result["new_rows"]) == ("m top-p=0.9 recommended", 2)
+    assert server.bodies[0].keys() & {"temperature", "top_k", "top_p", "min_p"} == {"top_p"}
 
 
 def test_a_stop_string_before_a_lone_closing_mark_is_part_of_the_thinking():

@@ -213,14 +213,18 @@ def draw_bank(
         try:
             with connect(name, options) as connection:
                 source = connection.model.source
-                advice = _recommended(recommended_sampling(source), source) if recommended else {}
-                sampling = _PLAIN_SAMPLING | advice | given
                 sends_all = not begun or "sent" in begun
+                is_read_here = recommended and sends_all
+                advice = _recommended(recommended_sampling(source), source) if is_read_here else {}
+                sampling = _PLAIN_SAMPLING | advice | given
+                sent, tags = sampling | {"top_k": sampling["top_k"] or -1}, []
+                if recommended and not sends_all:  # the bank began by leaving them to the server
+                    sent, tags = dict.fromkeys(_PLAIN_SAMPLING) | given, ["recommended"]
                 is_limit_ours = sends_all and not chat and not max_new_tokens
                 asking = Asking(
                     model=options.model,
                     chat=chatting if chat else None,
-                    sampling=sampling | {"top_k": sampling["top_k"] or -1},
+                    sampling=sent,
                     sends_all=sends_all,
                     max_new_tokens=max_new_tokens or (None if chat else asked.max_new_tokens),
                     thinking_tokens=THINKING_TOKENS if is_limit_ours else None,
@@ -228,7 +232,7 @@ def draw_bank(
                     request=options.request,
                 )
                 verify = open_verifier(verifier) if verifier else None
-                tags = tags_for(connection.model, asking)
+                tags += tags_for(connection.model, asking)
                 job = job_for(asked, sampling, tags, model=str(connection.model))
                 identity = {"chat": chat, **settings}
                 return fill_from_server(job, connection, asking, identity, verify, batch_size, seed)

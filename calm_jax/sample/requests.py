@@ -48,7 +48,7 @@ class Asking:
 
     model: str
     chat: Chat | None
-    sampling: Mapping[str, Any]  # temperature, top_k, top_p and min_p
+    sampling: Mapping[str, Any]  # temperature, top_k, top_p and min_p. None is not sent
     sends_all: bool  # or only those four, to go on with a bank that began so
     max_new_tokens: int | None  # None leaves it to the server
     thinking_tokens: int | None  # the limit instead, for a model that thinks outside a chat
@@ -58,7 +58,7 @@ class Asking:
     def __post_init__(self) -> None:
         for name, value in self.request.items():
             has_flag = name in (*self.sampling, "seed")
-            is_in_use = name in self.sampling and self.sampling[name] != _NEUTRAL[name]
+            is_in_use = self.sampling.get(name) not in (None, _NEUTRAL.get(name))
             if name in _OURS or is_in_use or (has_flag and value is not None):
                 raise InputError(
                     "`request` cannot set the prompt, the number of choices or the sampling. Use "
@@ -83,17 +83,20 @@ class Asking:
         body = dict(_NEUTRAL) if self.sends_all else {}
         body |= self.sampling
         body |= {"model": self.model, "seed": seed, "max_tokens": self.max_new_tokens}
+        body |= self.prompt_field(prompt)
         request = dict(self.request)
         if self.chat:
             # The server would also look for a stop string inside the thinking.
-            body |= {"messages": self.chat.messages(prompt), "logprobs": True}
-            body |= {"top_logprobs": _ALTERNATIVES}
+            body |= {"logprobs": True, "top_logprobs": _ALTERNATIVES}
             if self.chat.template_arguments:
                 given = request.get("chat_template_kwargs") or {}
                 request["chat_template_kwargs"] = given | self.chat.template_arguments
         else:
-            body |= {"prompt": prompt, "logprobs": _ALTERNATIVES, "stop": list(self.stop) or None}
+            body |= {"logprobs": _ALTERNATIVES, "stop": list(self.stop) or None}
         return {name: value for name, value in (body | request).items() if value is not None}
+
+    def prompt_field(self, prompt: str) -> Body:
+        return {"messages": self.chat.messages(prompt)} if self.chat else {"prompt": prompt}
 
     def named_in(self, rejection: str, body: Body) -> list[str]:
         """The settings that a server objects to. One that it quotes with its value is an echo."""

@@ -236,7 +236,7 @@ class _Intake:
         if reply.model:
             row["served_model"] = reply.model
         temperature = self.asking.sampling["temperature"]
-        is_tempered = self.connection.model.engine == "sglang" and temperature not in (0, 1)
+        is_tempered = self.connection.model.engine == "sglang" and temperature not in (None, 0, 1)
         if reply.signals and is_tempered:
             row["signal_temperature"] = temperature
         if self.verifier:

@@ -20,6 +20,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds
 _PASSING = 408, 409, 429  # besides the statuses from 500 on
 _NO_ROUTE = 404, 405, 501
 _BAD_REQUEST = 400, 413, 422
+_UNAUTHORIZED, _FORBIDDEN = 401, 403
+_PLAIN_QUESTION = "Question: What is 1 + 1?\nAnswer:"  # which no server refuses
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ class _Rejected(Exception):
     """A status that another try would get again. Its `body` may quote a key."""
 
     def __init__(self, status: int, body: str) -> None:
+        super().__init__(f"status {status}: {body}")
         self.status, self.body = status, body
 
 
@@ -68,7 +71,6 @@ class Server:
             raise InputError(f"A server's address ends in /v1, as in {self.name.rstrip('/')}/v1.")
         self._options = options
         self._left_out: set[str] = set()  # the neutral settings that the server has rejected
-        self._accepted: set[str] = set()  # the fields of the requests that it has answered
         # The client's own timeout is for each read, and its retries miss a reply that is empty.
         self._client = openai.AsyncOpenAI(
             base_url=url, api_key=key or "none", timeout=None, max_retries=0
@@ -113,8 +115,24 @@ class Server:
         return reply if longer == body else await self._reply(asking, longer, opened_by(prompt))
 
     async def _reply(self, asking: Asking, wanted: Body, opening: str) -> Reply:
+        """Refusals of a question, a setting and a key look alike, so a plain question follows."""
         body = {name: value for name, value in wanted.items() if name not in self._left_out}
+        try:
+            return await self._post(asking, body, opening)
+        except _Rejected as rejection:
+            if rejection.status not in (*_BAD_REQUEST, _FORBIDDEN):
+                raise self._error(rejection) from None
+            refusal = RequestRefused(self._cause(str(rejection)))
+        trial = body | asking.prompt_field(_PLAIN_QUESTION)
+        try:
+            await self._post(asking, trial, opening="")
+        except _Rejected as rejection:
+            self._left_out |= self._to_leave_out(rejection, asking, trial)
+        else:
+            raise refusal
+        return await self._reply(asking, wanted, opening)
 
+    async def _post(self, asking: Asking, body: Body, opening: str) -> Reply:
         async def post() -> Reply:
             response = await self._client.post(asking.route, body=body, cast_to=object)
             return read_reply(response, opening, asking.stop)
@@ -123,36 +141,29 @@ class Server:
             reply = await self._with_retries(post)
         except Filtered:
             raise RequestRefused("its content filter") from None
-        except _Rejected as rejection:
-            self._left_out |= self._to_leave_out(rejection, asking, body)
-        else:
-            self._accepted |= body.keys()
-            hide = self.secrets.out_of_reply
-            model = reply.model and hide(reply.model)
-            return dataclasses.replace(
-                reply, text=hide(reply.text), reasoning=hide(reply.reasoning), model=model
-            )
-        return await self._reply(asking, wanted, opening)
+        hide = self.secrets.out_of_reply
+        model = reply.model and hide(reply.model)
+        return dataclasses.replace(
+            reply, text=hide(reply.text), reasoning=hide(reply.reasoning), model=model
+        )
+
+    def _error(self, rejection: _Rejected) -> InputError:
+        answer = f"{self.name} answers with {self._cause(str(rejection))}"
+        if rejection.status in (_UNAUTHORIZED, _FORBIDDEN):
+            return InputError(f"{answer} Check the variable {KEY}.")
+        if rejection.status in _NO_ROUTE:
+            return NoSuchRoute(f"{answer} Check `served_model`.")
+        return InputError(answer)
 
     def _to_leave_out(self, rejection: _Rejected, asking: Asking, body: Body) -> set[str]:
         """The neutral settings that were rejected. Any other rejection is raised."""
-        cause = self._cause(f"status {rejection.status}: {rejection.body}")
-        answer = f"{self.name} answers with {cause}"
-        if rejection.status in (*_BAD_REQUEST, 403) and body.keys() <= self._accepted:
-            raise RequestRefused(cause) from None  # only the question is new to the server
-        if rejection.status in (401, 403):
-            raise InputError(f"{answer} Check the variable {KEY}.") from None
-        if rejection.status in _NO_ROUTE:
-            raise NoSuchRoute(f"{answer} Check `served_model`.") from None
-        if rejection.status not in _BAD_REQUEST:
-            raise InputError(answer) from None
-        named = asking.named_in(rejection.body, body)
-        if not named:
-            raise RequestRefused(cause) from None
+        error, named = self._error(rejection), asking.named_in(rejection.body, body)
+        if rejection.status not in _BAD_REQUEST or not named:
+            raise error from None
         neutral = {name for name in named if asking.can_do_without(name, body[name])}
         if not neutral:
             raise InputError(
-                f"{answer}\nIt rejects {' and '.join(named)}, and would draw other attempts "
+                f"{error}\nIt rejects {' and '.join(named)}, and would draw other attempts "
                 "without. Change that setting, or use another server."
             ) from None
         return neutral | {"top_logprobs"} if "logprobs" in neutral else neutral
