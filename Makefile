@@ -2,9 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-DISTRIBUTED := $(addprefix tests/test_,hosts.py sharding.py preemption.py launch.py shard_map.py study_models.py)
-KERNELS := $(addprefix tests/test_,attention.py cpu_kernels.py energy_loss.py packed_matmul.py paged_attention.py vocabulary.py bench.py)
-HARNESS := tests/test_harness.py
+GROUPED := kernels or distributed or harness
 NATIVE := $(wildcard calm_jax/kernels/*/*.cc calm_jax/kernels/*/*.h)
 OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 
@@ -26,16 +24,16 @@ demo: install
 	$(BIN)/calm quickstart --out runs/demo
 
 test: install
-	$(PYTEST) $(addprefix --ignore=,$(DISTRIBUTED) $(KERNELS) $(HARNESS)) -m "not trains"
+	$(PYTEST) -m "not (trains or $(GROUPED))"
 
 test-training: install
-	$(PYTEST) $(addprefix --ignore=,$(DISTRIBUTED) $(KERNELS) $(HARNESS)) -m trains
+	$(PYTEST) -m "trains and not ($(GROUPED))"
 
 test-kernels: install
-	$(PYTEST) $(KERNELS)
+	$(PYTEST) -m kernels
 
 test-distributed: install
-	$(PYTEST) $(DISTRIBUTED)
+	$(PYTEST) -m distributed
 
 # libtpu looks for a cloud when it loads, so it gets its own environment and, if possible, no network.
 .venv-tpu/.installed: .venv/.installed
@@ -45,7 +43,7 @@ test-distributed: install
 
 test-tpu-compiler: .venv-tpu/.installed
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-4 \
-	$(OFFLINE) .venv-tpu/bin/pytest $(wildcard tests/test_tpu_compiler.py tests/test_*_compilers.py)
+	$(OFFLINE) .venv-tpu/bin/pytest tests/kernels/test_tpu_compiler.py tests/*/test_*_compilers.py
 
 # CUDA's compiler takes 4 GB to install, so CI only lowers and interprets the GPU kernels.
 # The counts depend on the version of JAX, and this one needs Python 3.12.
@@ -55,8 +53,8 @@ test-tpu-compiler: .venv-tpu/.installed
 	@touch $@
 
 test-gpu-compiler: .venv-cuda/.installed
-	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest tests/test_gpu_compiler.py $(wildcard tests/test_*_compilers.py)
-	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest tests/test_paged_attention.py tests/test_packed_matmul.py -k ptx
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest tests/kernels/test_gpu_compiler.py tests/*/test_*_compilers.py
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest tests/kernels/test_paged_attention.py tests/kernels/test_packed_matmul.py -k ptx
 
 .venv-xpk/.installed: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python .venv .venv-xpk
@@ -64,13 +62,13 @@ test-gpu-compiler: .venv-cuda/.installed
 	@touch $@
 
 test-manifests: .venv-xpk/.installed
-	CALM_TEST_XPK=1 $(OFFLINE) $(BIN)/pytest tests/test_launch.py -k manifest
+	CALM_TEST_XPK=1 $(OFFLINE) $(BIN)/pytest tests/project/test_launch.py -k manifest
 
 # The storage clients look for a cloud, so they get a network with nothing but loopback.
 test-cloud-storage: install
 	$(BIN)/uv pip install --quiet --python .venv --target .venv-emulator gcp-storage-emulator
 	if unshare -n ip link set lo up; then PYTHONPATH=.venv-emulator unshare -n \
-	sh -c 'ip link set lo up && $(BIN)/pytest tests/test_cloud_storage.py'; \
+	sh -c 'ip link set lo up && $(BIN)/pytest tests/store/test_cloud_storage.py'; \
 	else echo "NOT RUN: this machine gives no network namespace."; fi
 
 # The lowest versions that pyproject.toml allows, on tests that reach the libraries whose interfaces move.
@@ -80,12 +78,12 @@ test-cloud-storage: install
 	@touch $@
 
 test-lowest: .venv-lowest/.installed
-	.venv-lowest/bin/pytest tests/test_hub_datasets.py tests/test_export.py \
-	tests/test_server.py::test_nothing_is_left_to_the_servers_defaults tests/test_replies.py::test_votes_follow_the_grader
+	.venv-lowest/bin/pytest tests/text/test_hub_datasets.py tests/io/test_export.py \
+	tests/sample/test_server.py::test_nothing_is_left_to_the_servers_defaults tests/answers/test_replies.py::test_votes_follow_the_grader
 
 test-harness: install
 	$(INSTALL) --python .venv --editable '.[harness]'
-	$(BIN)/pytest $(HARNESS)
+	$(BIN)/pytest -m harness
 
 docs: install
 	$(INSTALL) --python .venv --editable '.[docs]'
@@ -95,7 +93,7 @@ test-pretrained: install
 	CALM_TEST_HUB=1 $(BIN)/pytest tests -k smollm2
 
 test-wheel: install
-	CALM_TEST_WHEEL=1 $(BIN)/pytest tests/test_wheel.py
+	CALM_TEST_WHEEL=1 $(BIN)/pytest tests/project/test_wheel.py
 
 lint: install
 	$(INSTALL) --python .venv --editable '.[lint]'

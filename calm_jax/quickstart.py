@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from calm_jax._util.locks import exclusive
+from calm_jax._store.locks import exclusive
+from calm_jax._store.storage import require_empty, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path
 from calm_jax._util.progress import stderr
 from calm_jax._util.results import Result
-from calm_jax._util.storage import require_empty, write_atomically
 from calm_jax.core.mesh import as_mesh
 from calm_jax.data.prepare import prepare
 from calm_jax.decode import generate

@@ -20,7 +20,7 @@ os.environ.setdefault(
 )
 
 import jax
-from helpers import SMALL_AUTOENCODER, SMALL_CALM, write_jsonl
+from helpers import ROOT, SMALL_AUTOENCODER, SMALL_CALM, write_jsonl
 
 from calm_jax.cli import main
 
@@ -58,6 +58,8 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["XDG_CACHE_HOME"] = folder.name
+        search_path = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ["PYTHONPATH"] = os.pathsep.join(search_path)  # a test's child finds the helpers
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         os.environ.setdefault("MPLCONFIGDIR", str(config.cache.mkdir("matplotlib")))
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("xla"))

@@ -20,8 +20,9 @@ from flax import nnx
 import calm_jax
 from calm_jax.train.metrics import read_metrics
 
-SHARED = Path(__file__).parents[2] / "shared"
-CASES = Path(__file__).parent / "data" / "cases"
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+CASES = ROOT / "tests" / "data" / "cases"
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 needs_hub = pytest.mark.skipif(
@@ -40,7 +41,7 @@ def shared(path):
 
 
 def reference(name):
-    return Path(__file__).parent / "data" / name
+    return ROOT / "tests" / "data" / name
 
 
 def hugging_face_folder(name, parent, **changes):

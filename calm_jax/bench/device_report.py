@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from calm_jax._store.storage import make_folder, require_ours, write_atomically
 from calm_jax._util.paths import PathLike, as_path, several
 from calm_jax._util.progress import stderr
-from calm_jax._util.storage import make_folder, require_ours, write_atomically
 from calm_jax.bench import jobs
 from calm_jax.bench.decoding import LLAMA_8B, QWEN_1_5B, Formats, bench_decoding
 from calm_jax.bench.doctor import check_device

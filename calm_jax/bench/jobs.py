@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from calm_jax._store.plots import check_plot
 from calm_jax._util.paths import PathLike, as_path, several
-from calm_jax._util.plots import check_plot
 from calm_jax._util.progress import progress, warn
 from calm_jax.bench.attention import bench_attention
 from calm_jax.bench.energy_loss import bench_energy_loss

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import figure
 
 _SETTINGS = {"batch_size": "Batch size", "context": "Prompt, tokens", "temperature": "Temperature"}
 _FIGURES = {

@@ -4,9 +4,9 @@ import dataclasses
 import re
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from calm_jax._util.manifests import Manifest
+from calm_jax._store.manifests import Manifest
+from calm_jax._store.storage import make_folder
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
-from calm_jax._util.storage import make_folder
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention.pages import BITS, PAGE, Codec
 

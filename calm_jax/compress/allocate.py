@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import figure
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import Prompt, parse_bytes, room_for, show_bytes
 from calm_jax.compress.probe import relative_errors

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from calm_jax._store.plots import may_plot
 from calm_jax._util.paths import PathLike, as_path, is_folder, several
-from calm_jax._util.plots import may_plot
 from calm_jax._util.progress import warn
 from calm_jax._util.results import Result
 from calm_jax.cache import CacheFormat

@@ -13,12 +13,18 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from calm_jax._util.locks import exclusive
-from calm_jax._util.manifests import file_sums
+from calm_jax._store.locks import exclusive
+from calm_jax._store.manifests import file_sums
+from calm_jax._store.storage import (
+    make_folder,
+    names_in,
+    read_json,
+    require_empty,
+    write_atomically,
+)
 from calm_jax._util.paths import Path, PathLike, absolute, as_path, is_file, several
 from calm_jax._util.progress import progress
 from calm_jax._util.results import Result
-from calm_jax._util.storage import make_folder, names_in, read_json, require_empty, write_atomically
 from calm_jax.data.shards import MANIFEST, SPLITS, ShardWriter, merge_splits, token_dtype
 from calm_jax.data.tokenize import MIXED_KINDS, tokenize
 from calm_jax.errors import InputError

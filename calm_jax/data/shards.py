@@ -15,9 +15,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from calm_jax._util.manifests import Manifest
+from calm_jax._store.manifests import Manifest
+from calm_jax._store.storage import durable, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path, file_sizes
-from calm_jax._util.storage import durable, write_atomically
 from calm_jax.data.shard_sums import BlockSums, CheckedShard
 from calm_jax.errors import InputError
 from calm_jax.text.tokenizer import Tokenizer

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from calm_jax._store.plots import check_plot
 from calm_jax._util.paths import PathLike, as_path, several
-from calm_jax._util.plots import check_plot
 from calm_jax._util.progress import warn
 from calm_jax._util.results import Result
 from calm_jax.cache import CacheFormat

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from calm_jax._store.storage import read_json
 from calm_jax._util.config import from_dict
 from calm_jax._util.paths import as_path, is_file
-from calm_jax._util.storage import read_json
 from calm_jax.cache import EXACT, CacheFormat
 from calm_jax.cache.size import CacheShape, Prompt, room_for
 from calm_jax.errors import InputError

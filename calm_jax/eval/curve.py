@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import figure
 from calm_jax.decode.sampler import Sampler
 from calm_jax.eval.language_model import evaluate_language_model
 from calm_jax.eval.windows import EvalSettings

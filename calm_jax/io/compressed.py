@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from calm_jax._util.manifests import Manifest, file_sums
+from calm_jax._store.manifests import Manifest, file_sums
+from calm_jax._store.storage import read_json, write_atomically
 from calm_jax._util.paths import Path, is_file
-from calm_jax._util.storage import read_json, write_atomically
 from calm_jax.core.trees import named_arrays
 from calm_jax.errors import InputError
 from calm_jax.io import dfloat11, huggingface

@@ -8,10 +8,10 @@ import numpy as np
 import safetensors.numpy
 from jax.typing import DTypeLike
 
-from calm_jax._util.locks import exclusive
+from calm_jax._store.locks import exclusive
+from calm_jax._store.storage import make_folder, require_empty, write_atomically
 from calm_jax._util.paths import Path, PathLike, absolute, as_path, is_file
 from calm_jax._util.results import Result
-from calm_jax._util.storage import make_folder, require_empty, write_atomically
 from calm_jax.errors import InputError
 from calm_jax.io import huggingface, original
 from calm_jax.io.llama import CONFIG_NAME

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from calm_jax._store.storage import read_json
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
-from calm_jax._util.storage import read_json
 from calm_jax.core.sharding import shardings
 from calm_jax.core.trees import HOST_MEMORY
 from calm_jax.core.types import compute_dtype

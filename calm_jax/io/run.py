@@ -2,7 +2,7 @@
 
 import warnings
 
-from calm_jax._util.manifests import Manifest
+from calm_jax._store.manifests import Manifest
 from calm_jax._util.paths import Path, is_folder
 from calm_jax.errors import Damaged, InputError
 from calm_jax.io.stored import Stored, array_shapes

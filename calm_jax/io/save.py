@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from calm_jax._util.locks import exclusive
+from calm_jax._store.locks import exclusive
+from calm_jax._store.storage import require_empty
 from calm_jax._util.paths import PathLike, as_path
-from calm_jax._util.storage import require_empty
 from calm_jax.core.trees import name_of
 from calm_jax.errors import InputError
 from calm_jax.io import compressed

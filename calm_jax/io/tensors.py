@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from calm_jax._store.storage import read_json
 from calm_jax._util.paths import Path, is_file, is_remote
-from calm_jax._util.storage import read_json
 from calm_jax.errors import InputError
 from calm_jax.io.torch_pickle import read_torch_file
 

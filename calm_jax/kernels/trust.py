@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from calm_jax import __version__
+from calm_jax._store.storage import make_folder, write_atomically
 from calm_jax._util.paths import Path, cache_folder
 from calm_jax._util.progress import stderr, warn
-from calm_jax._util.storage import make_folder, write_atomically
 from calm_jax.core.hosts import on_every_host
 from calm_jax.core.types import exact_products
 from calm_jax.errors import InputError

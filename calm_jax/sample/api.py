@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from calm_jax._util.fingerprints import fingerprint
+from calm_jax._store.digests import fingerprint
 from calm_jax._util.paths import PathLike, several
 from calm_jax._util.progress import warn
 from calm_jax._util.results import Result

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from calm_jax._util.manifests import Manifest
+from calm_jax._store.manifests import Manifest
+from calm_jax._store.storage import make_folder, write_atomically
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import progress
-from calm_jax._util.storage import make_folder, write_atomically
 from calm_jax.answers.banks.columns import DEADLINE, FORMAT_VERSION
 from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.banks.verifier import Verifier

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 
 import calm_jax
+from calm_jax._store.storage import make_folder, write_atomically
 from calm_jax._util.paths import Path
-from calm_jax._util.storage import make_folder, write_atomically
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.answers.tasks.task import Task
 from calm_jax.cache import CacheFormat

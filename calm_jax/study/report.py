@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
+from calm_jax._store.plots import embedded, figure
+from calm_jax._store.storage import write_atomically, write_csv
 from calm_jax._util.config import flatten
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import embedded, figure
-from calm_jax._util.storage import write_atomically, write_csv
 from calm_jax.answers.report.page import draw_at_k, render
 from calm_jax.answers.report.summary import TextTable, show_number, show_rate, system_tables
 from calm_jax.answers.stats.scoring import with_intervals

@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from calm_jax._util.fingerprints import fingerprint
-from calm_jax._util.manifests import Manifest, file_sums
+from calm_jax._store.digests import fingerprint
+from calm_jax._store.manifests import Manifest, file_sums
+from calm_jax._store.storage import held, make_folder, require_empty
 from calm_jax._util.paths import Path, is_remote
 from calm_jax._util.progress import stderr, warn
-from calm_jax._util.storage import held, make_folder, require_empty
 from calm_jax.answers.banks.verifier import names_function
 from calm_jax.answers.tasks.functions import source_file
 from calm_jax.cache import CacheFormat

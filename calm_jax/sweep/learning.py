@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path, as_path
-from calm_jax._util.plots import figure
 from calm_jax.errors import InputError
 from calm_jax.io.run import VALIDATION
 from calm_jax.sweep.grid import RunConfig, SweepCell, make_cell

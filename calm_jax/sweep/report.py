@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from calm_jax._store.plots import figure
+from calm_jax._store.storage import write_csv
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import figure
-from calm_jax._util.storage import write_csv
 
 # Each figure's format in a terminal. The file has all digits.
 _COLUMNS = {

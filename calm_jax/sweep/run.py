@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from calm_jax._util.locks import exclusive
-from calm_jax._util.manifests import Manifest
+from calm_jax._store.locks import exclusive
+from calm_jax._store.manifests import Manifest
+from calm_jax._store.storage import require_empty
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import stderr, warn
-from calm_jax._util.storage import require_empty
 from calm_jax.core.hosts import on_leader
 from calm_jax.data.evaluation import MAX_TOKENS, evaluation_text
 from calm_jax.data.shards import Mixture

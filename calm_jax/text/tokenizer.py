@@ -10,8 +10,8 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from calm_jax._store.storage import make_folder, read_json, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
-from calm_jax._util.storage import make_folder, read_json, write_atomically
 from calm_jax.errors import InputError
 from calm_jax.text import chat, hub
 from calm_jax.text.packing import Packing

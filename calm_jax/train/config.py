@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import jax
 
+from calm_jax._store.manifests import Manifest
 from calm_jax._util.config import (
     Bound,
     Config,
@@ -17,7 +18,6 @@ from calm_jax._util.config import (
     from_dict,
     unknown_key,
 )
-from calm_jax._util.manifests import Manifest
 from calm_jax._util.paths import Path, as_path, is_file, several
 from calm_jax._util.yaml_files import parse_yaml, read_yaml
 from calm_jax.errors import InputError

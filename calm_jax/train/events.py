@@ -14,9 +14,9 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+from calm_jax._store.storage import make_folder
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import warn
-from calm_jax._util.storage import make_folder
 
 
 class Events:

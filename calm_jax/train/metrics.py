@@ -6,8 +6,8 @@ import math
 import time
 from typing import Any
 
+from calm_jax._store.storage import write_atomically
 from calm_jax._util.paths import Path, is_file
-from calm_jax._util.storage import write_atomically
 from calm_jax.errors import InputError
 from calm_jax.io.run import EVENTS, MANIFEST, METRICS, VALIDATION
 from calm_jax.train.events import Events

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import figure
 from calm_jax.io.run import VALIDATION
 from calm_jax.train.metrics import read_metrics
 

@@ -13,10 +13,10 @@ import numpy as np
 import yaml
 
 from calm_jax import __version__
+from calm_jax._store.manifests import file_sums
+from calm_jax._store.storage import names_in, require_empty, write_atomically
 from calm_jax._util.config import flatten, from_dict
-from calm_jax._util.manifests import file_sums
 from calm_jax._util.paths import Path, is_file
-from calm_jax._util.storage import names_in, require_empty, write_atomically
 from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from calm_jax._util.locks import exclusive
+from calm_jax._store.locks import exclusive
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import stderr, warn
 from calm_jax.core.hosts import on_leader

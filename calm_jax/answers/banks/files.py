@@ -4,8 +4,8 @@ import collections
 import os
 from collections.abc import Iterable
 
+from calm_jax._store.storage import is_ours
 from calm_jax._util.paths import Path, PathLike, absolute, as_path, files_under, is_folder, matching
-from calm_jax._util.storage import is_ours
 from calm_jax.answers.banks.layouts import attempt_rows
 from calm_jax.answers.banks.source import BankFile, Notes, ReadOptions
 from calm_jax.errors import InputError

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 
+from calm_jax._store.storage import make_folder, require_ours, write_atomically, write_csv
 from calm_jax._util.paths import Path, is_file
-from calm_jax._util.storage import make_folder, require_ours, write_atomically, write_csv
 from calm_jax.answers.banks.attempts import NO_ANSWER, Attempts
 from calm_jax.answers.banks.columns import COLUMNS, FORMAT_VERSION
 from calm_jax.errors import InputError

@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from calm_jax._util.locks import exclusive
-from calm_jax._util.manifests import Manifest
+from calm_jax._store.locks import exclusive
+from calm_jax._store.manifests import Manifest
+from calm_jax._store.storage import make_folder, naming, require_ours
 from calm_jax._util.paths import Path, PathLike, as_path, is_file, is_folder, is_remote, stamp
-from calm_jax._util.storage import make_folder, naming, require_ours
 from calm_jax.answers.banks.columns import FORMAT_VERSION, SIGNALS, STOP_REASONS, check_version
 from calm_jax.answers.tasks.golds import as_gold
 from calm_jax.answers.tasks.questions import Question

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from calm_jax._store.plots import embedded
+from calm_jax._store.storage import make_folder, require_ours, write_atomically
 from calm_jax._util.paths import Path
-from calm_jax._util.plots import embedded
-from calm_jax._util.storage import make_folder, require_ours, write_atomically
 from calm_jax.answers.banks.attempts import NO_ANSWER
 from calm_jax.answers.report.summary import (
     LEGEND,

@@ -1,0 +1,1 @@
+"""How everything that calm-jax stores is written, locked, identified and migrated."""
