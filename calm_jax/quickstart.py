@@ -13,7 +13,7 @@ from calm_jax._store.locks import exclusive
 from calm_jax._store.storage import require_empty, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path
 from calm_jax._util.progress import stderr
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.core.mesh import as_mesh
 from calm_jax.data.prepare import prepare
 from calm_jax.decode import generate
@@ -79,7 +79,7 @@ def run_quickstart(
     seed: int = 0,
     dtype: str | None = None,
     mesh: str | Mesh | None = None,
-) -> Result:
+) -> LooseResult:
     """Trains, scores and samples a tiny CALM model, as `calm quickstart` does. It resumes.
 
     Args:
@@ -147,7 +147,7 @@ def run_quickstart(
         final = {"step": steps, "brier_2": results["brier"][1], "brier_lm": results["brier_lm"]}
         plot_validation(calm, final, references, folder / "curves.png")
     paths = {"data": data, "autoencoder": autoencoder, "calm": calm, "plot": folder / "curves.png"}
-    return Result(results | {name: str(path) for name, path in paths.items()})
+    return LooseResult(results | {name: str(path) for name, path in paths.items()})
 
 
 def _try_out(loaded: Loaded, data: Path, batch_size: int, seed: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from calm_jax._util.paths import PathLike, absolute, as_path, several
 from calm_jax._util.progress import warn
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.answers.banks.graded import check_graded, write_graded
 from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.banks.source import ReadOptions
@@ -42,7 +42,7 @@ def score_banks(
     graded: PathLike | None = None,
     overwrite: bool = False,
     seed: int = 0,
-) -> Result:
+) -> LooseResult:
     """Scores repeated attempts, as `calm score` does.
 
     Args:
@@ -122,7 +122,7 @@ def score_banks(
         raise InputError("`greedy` is among the banks that are scored, and would count twice.")
     scores = compute_scores(banks, settings, verify, answers)
     tables = [table for one in scores.systems.values() for table in summary.system_tables(one)]
-    result = Result(scores.to_json(), tables=[*tables, *summary.comparison_tables(scores)])
+    result = LooseResult(scores.to_json(), tables=[*tables, *summary.comparison_tables(scores)])
     if graded:
         write_graded(banks.systems, as_path(graded))
         result["graded"] = os.fspath(graded)

@@ -25,6 +25,75 @@ NonNegative = Annotated[float, Bound(lambda x: 0 <= x < math.inf, "at least 0")]
 Fraction = Annotated[float, Bound(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 
 
+class Field(NamedTuple):
+    """A dataclass's field, with its annotation taken apart."""
+
+    name: str
+    types: tuple[Any, ...]  # the members of its union, without None
+    may_be_none: bool
+    notes: tuple[object, ...]  # what `Annotated` adds
+    declared: dataclasses.Field[Any]
+
+    @property
+    def default(self) -> object:
+        factory = self.declared.default_factory
+        return self.declared.default if factory is dataclasses.MISSING else factory()
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is dataclasses.MISSING
+
+    @property
+    def is_keyword(self) -> bool:
+        return self.declared.kw_only is True
+
+    @property
+    def annotation(self) -> object:
+        """Without the notes."""
+        members = (*self.types, None) if self.may_be_none else self.types
+        return typing.Union[members]  # noqa: UP007 (of any length)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """Empty unless it is a `Literal`."""
+        is_literal = len(self.types) == 1 and typing.get_origin(self.types[0]) is Literal
+        return typing.get_args(self.types[0]) if is_literal else ()
+
+    def fault(self, value: Any) -> str | None:
+        """Why the field cannot hold `value`."""
+        if value is None:
+            return None
+        if self.choices and value not in self.choices:
+            return f"must be one of {', '.join(map(str, self.choices))}, not {reprlib.repr(value)}"
+        broken = [note for note in self.notes if isinstance(note, Bound) and not note.holds(value)]
+        return f"must be {broken[0].wording}, not {value}" if broken else None
+
+
+def fields_of(cls: type) -> tuple[Field, ...]:
+    """The positional ones, then the class's own, and then those that it inherits."""
+    names = [name for owner in cls.__mro__ for name in vars(owner).get("__annotations__", ())]
+    fields = []
+    for declared in dataclasses.fields(cls):
+        members, notes = _taken_apart(declared.type)
+        kinds = tuple(member for member in members if member is not types.NoneType)
+        fields.append(Field(declared.name, kinds, kinds != members, notes, declared))
+    positional = [field for field in fields if not field.is_keyword]
+    keywords = [field for field in fields if field.is_keyword]
+    return (*positional, *sorted(keywords, key=lambda field: names.index(field.name)))
+
+
+def _taken_apart(annotation: object) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """The members of a union, and the notes on any of them."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        members, notes = _taken_apart(arguments[0])
+        return members, notes + arguments[1:]
+    if origin in (typing.Union, types.UnionType):
+        parts = [_taken_apart(argument) for argument in arguments]
+        return sum((part[0] for part in parts), ()), sum((part[1] for part in parts), ())
+    return (annotation,), ()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """Checks the bounds in its fields' annotations.
@@ -36,14 +105,18 @@ class Config:
     kind: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            for bound in getattr(_required(field.type), "__metadata__", ()):
-                if value is not None and not bound.holds(value):
-                    raise InputError(f"{field.name} must be {bound.wording}, not {value}.")
+        for field in fields_of(type(self)):
+            fault = field.fault(getattr(self, field.name))
+            if fault:
+                raise InputError(f"{self._spelled(field.name)} {fault}.")
+
+    @staticmethod
+    def _spelled(name: str) -> str:
+        return name
 
     def to_dict(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in _keys(self)}
+        names = [field.name for field in dataclasses.fields(self) if field.compare]
+        values = {name: getattr(self, name) for name in names}
         plain = {k: v.to_dict() if isinstance(v, Config) else v for k, v in values.items()}
         return {"kind": self.kind, **plain} if self.kind else plain
 
@@ -57,7 +130,7 @@ def from_dict(cls: type[AnyConfig], raw: Any, path: str = "") -> AnyConfig:
         raise InputError(
             f"{path.rstrip('.') or 'A config'} must hold keys and values, not {reprlib.repr(raw)}."
         )
-    fields = {field.name: field for field in _keys(cls)}
+    fields = {field.name: field for field in fields_of(cls) if field.declared.compare}
     values = {}
     for key, value in raw.items():
         if key == "kind" and cls.kind:
@@ -97,33 +170,22 @@ def flatten(tree: Mapping[str, Any], path: str = "") -> dict[str, Any]:
     return flat
 
 
-def _keys(config: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(config) if field.compare]
-
-
 def _defaults(cls: type[Config]) -> dict[str, Any]:
     return cls().to_dict()
 
 
-def _required(annotation: Any) -> Any:
-    """`annotation` without its `| None`."""
-    optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(annotation)[0] if optional else annotation
-
-
-def _parse(field: dataclasses.Field[Any], value: Any, key: str) -> Any:
-    annotation = _required(field.type)
-    if value is None and annotation is not field.type:
+def _parse(field: Field, value: Any, key: str) -> Any:
+    if value is None and field.may_be_none:
         return None
-    if (kinds := field.metadata.get("kinds")) and isinstance(value, Mapping):
+    if field.choices:
+        return _choice(value, field.choices, key)
+    annotation: Any = str if str in field.types else field.types[0]
+    kinds = field.declared.metadata.get("kinds")
+    if kinds and isinstance(value, Mapping):
         kind = value.get("kind", getattr(field.default, "kind", None))
         if kind != "":  # the built-in backbone has no kind
             remedy = " Any other needs its package installed."
             annotation = kinds[_choice(kind, tuple(kinds), f"{key}.kind", remedy)]
-    if typing.get_origin(annotation) is Literal:
-        return _choice(value, typing.get_args(annotation), key)
-    if typing.get_origin(annotation) is Annotated:
-        annotation = typing.get_args(annotation)[0]
     if issubclass(annotation, Config):
         return from_dict(annotation, value, f"{key}.")
     if annotation in (int, float) and not isinstance(value, bool):

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import fsspec
 from etils import epath
 
+from calm_jax._util.types import PathLike as PathLike
 from calm_jax.errors import InputError
 
 Path: TypeAlias = epath.Path
-PathLike = str | os.PathLike[str]
 
 # Hosts and workers watch each other's files, so a bucket's listing must be fresh. `epath`, and
 # Orbax through it, make their own clients, which only fsspec's defaults reach.

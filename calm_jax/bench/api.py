@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.bench import jobs
 from calm_jax.bench.device_report import device_report
 from calm_jax.errors import InputError
@@ -20,7 +20,7 @@ _BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
 }
 
 
-def run_benchmark(name: str, /, **options: Any) -> Result:
+def run_benchmark(name: str, /, **options: Any) -> LooseResult:
     """Times a part of calm-jax on this machine, as `calm bench` does.
 
     Args:
@@ -39,4 +39,4 @@ def run_benchmark(name: str, /, **options: Any) -> Result:
     """
     if name not in _BENCHMARKS:
         raise InputError(f"There is no benchmark {name!r}. Choose from {', '.join(_BENCHMARKS)}.")
-    return Result(_BENCHMARKS[name](**options))
+    return LooseResult(_BENCHMARKS[name](**options))

@@ -9,7 +9,7 @@ import jax
 
 from calm_jax import __version__
 from calm_jax._util.progress import progress
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.core.types import compute_dtype
 from calm_jax.kernels import dispatch, trust
 from calm_jax.kernels.native import library
@@ -18,7 +18,7 @@ from calm_jax.kernels.paged_attention.pages import Codec
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers"
 
 
-def check_device() -> Result:
+def check_device() -> LooseResult:
     """Tries every kernel that this device would use, as `calm doctor` does.
 
     Each runs against its reference, with its gradients, and is timed against its XLA form. Later
@@ -43,7 +43,7 @@ def check_device() -> Result:
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
     versions = {name: installed[name] for name in _LIBRARIES if name in installed}
     device, native = jax.devices()[0], library.kernels()
-    return Result(
+    return LooseResult(
         {
             "platform": device.platform,
             "device": device.device_kind,

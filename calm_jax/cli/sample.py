@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import calm_jax
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.cli import options
 from calm_jax.cli.output import report
 
@@ -130,7 +130,7 @@ def command(
     report(result, _describe(result), as_json)
 
 
-def _describe(result: Result) -> str:
+def _describe(result: LooseResult) -> str:
     lines = [
         "{bank} holds {rows:,} attempts of {system}, {new_rows:,} of them new.".format(**result)
     ]

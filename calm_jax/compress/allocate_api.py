@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from calm_jax._store.plots import may_plot
 from calm_jax._util.paths import PathLike, as_path, is_folder, several
 from calm_jax._util.progress import warn
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.cache import CacheFormat
 from calm_jax.compress.allocate import Allocator
 from calm_jax.compress.text import Calibration
@@ -42,7 +42,7 @@ def allocate_bits(
     weight_dtype: str | None = None,
     mesh: str | Mesh | None = None,
     **reading: Any,
-) -> Result:
+) -> LooseResult:
     """Chooses the bits of each layer's keys and values within a budget, as `calm allocate` does.
 
     Args:
@@ -101,7 +101,7 @@ def allocate_bits(
         allocation.plot(plot)
     else:
         warn(f"{plot} is not a plot that calm-jax drew, so it stays, and none is drawn.")
-    return Result(
+    return LooseResult(
         {
             "path": str(path),
             "plot": str(plot) if is_free else None,

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from calm_jax._util.paths import PathLike, as_path, several
 from calm_jax._util.progress import progress
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.compress.calibration import Calibrated, calibrate
 from calm_jax.compress.methods import METHODS
 from calm_jax.compress.rounding import LowBitFormat, round_to_nearest
@@ -49,7 +49,7 @@ def compress_model(
     dtype: DTypeLike | None = None,
     seed: int = 0,
     **reading: Any,
-) -> Result:
+) -> LooseResult:
     """Writes a smaller model, whose weights stay compressed while it runs, as `calm compress` does.
 
     Args:
@@ -122,7 +122,7 @@ def compress_model(
         summary = summarize(folder, arrays, original_bytes, dense, calibrated)
     tokens = {"calibration_tokens": rows.size} if text else {}
     reader.report_skipped()
-    return Result({"path": str(folder), "method": method, **tokens, **summary})
+    return LooseResult({"path": str(folder), "method": method, **tokens, **summary})
 
 
 def _require_built_in(stored: Stored) -> None:

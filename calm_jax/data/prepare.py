@@ -24,7 +24,7 @@ from calm_jax._store.storage import (
 )
 from calm_jax._util.paths import Path, PathLike, absolute, as_path, is_file, several
 from calm_jax._util.progress import progress
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.data.shards import MANIFEST, SPLITS, ShardWriter, merge_splits, token_dtype
 from calm_jax.data.tokenize import MIXED_KINDS, tokenize
 from calm_jax.errors import InputError
@@ -62,7 +62,7 @@ def prepare(
     chat: bool = False,
     encoding: str = "utf-8",
     skip_broken: bool = False,
-) -> Result:
+) -> LooseResult:
     """Turns text into token shards, as `calm prepare` does. Asking for the same again does nothing.
 
     Args:
@@ -263,10 +263,10 @@ def _publish(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     MANIFEST.write(out, manifest | {"files": file_sums(tokenizer.files())})
 
 
-def _summary(out: Path, manifest: dict[str, Any], parts_left: int) -> Result:
+def _summary(out: Path, manifest: dict[str, Any], parts_left: int) -> LooseResult:
     keys = "documents", "tokens"
     counts = {name: {key: split[key] for key in keys} for name, split in manifest["splits"].items()}
-    return Result(
+    return LooseResult(
         {
             **{key: sum(split[key] for split in counts.values()) for key in keys},
             **counts,

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import jax
 import numpy as np
 
-from calm_jax._util.paths import PathLike, several
+from calm_jax._util.paths import several
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
 from calm_jax.decode import loop
@@ -17,6 +18,8 @@ from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.decode.transcript import Output
 from calm_jax.errors import InputError
 from calm_jax.models import LanguageModel, Model
+from calm_jax.settings.base import Help, called_with
+from calm_jax.settings.generation import Generating
 from calm_jax.text.tokenizer import Tokenizer
 
 _BLOCKS_PER_UPDATE = 4  # while streaming, or looking for stop strings
@@ -34,56 +37,30 @@ class Generation:
     restarts: int = 0  # how often a sequence gave up its pages and was computed again
 
 
-def generate(
-    model: LanguageModel | Model,
-    tokenizer: Tokenizer,
-    prompts: Prompt | Sequence[Prompt],
-    *,
-    max_new_tokens: int = 64,
-    temperature: float = 1.0,
-    candidates: int | None = None,
-    exact: bool = False,
-    by_token: bool = False,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    semantic: int | None = None,
-    random_neighbours: bool = False,
-    stop: str | Sequence[str] = (),
-    chat: bool = False,
-    truncate: bool = False,
-    seed: int = 0,
-    batch_size: int = 16,
-    kv: CacheFormat | PathLike = "exact",
-    kv_budget: int | str | None = None,
-    on_text: Callable[[int, str], None] | None = None,
-) -> Generation:
+@dataclasses.dataclass(frozen=True)
+class _Call(Generating):
+    model: Annotated[LanguageModel | Model, Help("From `load`, or one of your own.")]
+    tokenizer: Annotated[Tokenizer, Help("The model's.")]
+    prompts: Annotated[
+        Prompt | Sequence[Prompt],
+        Help("One or several, each a text or token ids. Ids are taken as they are, with no BOS."),
+    ]
+    _: dataclasses.KW_ONLY
+    on_text: Annotated[
+        Callable[[int, str], None] | None,
+        Help(
+            "Called with a prompt's index and its next piece of text, in whole characters, as soon "
+            "as it is drawn. The pieces of one prompt all come before those of the next."
+        ),
+    ] = None
+
+
+@called_with(_Call)
+def generate(call: _Call) -> Generation:
     """Continues each prompt until EOS, a `stop` string or `max_new_tokens`.
 
     A prompt's random draws depend on `seed`, its tokens, and how often it came before in
     `prompts`, so repeats are independent attempts and other prompts change nothing.
-
-    Args:
-        prompts: One or several, each a text or token ids. Ids are taken as they are, with no BOS.
-        temperature: From 0, the likeliest, to 1. A model with logits also takes more than 1.
-        candidates: CALM's draws for each block below temperature 1: 200 by default, 16 if
-            `by_token`, or at most 4,096 if `exact`.
-        exact: Whether CALM uses `sample_exact` and not `sample_batch`. Logits need neither.
-        by_token: Whether CALM sharpens each token in turn, as a model with logits always does.
-        top_k: A model with logits draws among this many likeliest tokens. With `by_token`, so
-            does a `first_token` CALM model for the first token of each block.
-        top_p: And then among the fewest that hold this share of the probability.
-        min_p: And then among those with at least this share of the likeliest one's probability.
-        semantic: Semantic Sampling, in which each of those tokens is weighed together with its
-            nearest embeddings, this many with its own. `top_k` is then 20 by default.
-        random_neighbours: Its control, in which random tokens take the nearest ones' weights.
-        chat: Whether each prompt is a user's message, for the tokenizer's chat template.
-        truncate: Whether a prompt that is too long loses its start instead of being refused.
-        batch_size: How many sequences decode together. One that ends makes way for the next.
-        kv: The cache's format, such as "k4v2", or a file from `calm allocate`.
-        kv_budget: The cache's bytes, such as "2GiB". By default it is sized to the request.
-        on_text: Called with a prompt's index and its next piece of text, in whole characters, as
-            soon as it is drawn. The pieces of one prompt all come before those of the next.
 
     Example:
         ```python
@@ -91,29 +68,28 @@ def generate(
         print(result.outputs[0].text)
         ```
     """
-    sampler = Sampler(
-        temperature=temperature,
-        candidates=candidates,
-        exact=exact,
-        by_token=by_token,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        semantic=semantic,
-        random_neighbours=random_neighbours,
+    block_size = getattr(call.model, "block_size", 1)  # `Prompts` refuses an autoencoder
+    encoded = [_encoded(x, call.tokenizer, call.chat, block_size) for x in _listed(call.prompts)]
+    prompts = Prompts(
+        call.model,
+        call.tokenizer,
+        encoded,
+        Sampler.of(call),
+        call.max_new_tokens,
+        stop=several(call.stop),
+        truncate=call.truncate,
     )
-    given, stop = several(prompts), several(stop)
-    if given and isinstance(given[0], int | np.integer | jax.Array) and np.ndim(given[0]) == 0:
-        given = [prompts]  # the ids of one prompt
-    if not given or max_new_tokens < 1 or batch_size < 1:
-        raise InputError("Give at least one prompt; `max_new_tokens` and `batch_size` start at 1.")
-    block_size = getattr(model, "block_size", 1)  # `Prompts` refuses an autoencoder
-    encoded = [_encoded(prompt, tokenizer, chat, block_size) for prompt in given]
-    ready = Prompts(
-        model, tokenizer, encoded, sampler, max_new_tokens, stop=stop, truncate=truncate
-    )
-    budget = None if kv_budget is None else parse_bytes(kv_budget)
-    return continue_prompts(ready, seed, batch_size, CacheFormat.parse(kv), budget, on_text)
+    kv = CacheFormat.parse(call.kv)
+    budget = None if call.kv_budget is None else parse_bytes(call.kv_budget)
+    return continue_prompts(prompts, call.seed, call.batch_size, kv, budget, call.on_text)
+
+
+def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    given = several(prompts)
+    if not given:
+        raise InputError("Give at least one prompt.")
+    is_an_id = isinstance(given[0], int | np.integer | jax.Array) and np.ndim(given[0]) == 0
+    return [given] if is_an_id else given
 
 
 def _encoded(prompt: Prompt, tokenizer: Tokenizer, chat: bool, block_size: int) -> list[int]:

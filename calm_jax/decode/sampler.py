@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -18,9 +17,8 @@ from calm_jax.decode.semantic import Neighbours, with_neighbours
 from calm_jax.decode.temperature import batch_with, by_counts, exact_with, sample_batch_lazily
 from calm_jax.errors import InputError
 from calm_jax.models.base import DrawsLazily, HasLogits, LanguageModel, has_first_logits
+from calm_jax.settings.sampling import Sampling
 from calm_jax.text.tokenizer import Tokenizer
-
-MAX_CANDIDATES, MAX_NEIGHBOURS = 2**16, 256
 
 _CANDIDATES, _EXACT_BUDGET, _EXACT_CHUNK = 200, 4096, 32
 _SEMANTIC_TOP_K = 20
@@ -34,39 +32,10 @@ def _only_first(count: int | None, logits: Float[Array, "vocab"]) -> Float[Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sampler:
-    """Hashable settings, which `generate` documents."""
+class Sampler(Sampling):
+    """Draws as its settings say. It is hashable, so a compiled loop can be specific to it."""
 
-    temperature: float = 1.0
-    candidates: int | None = None
-    exact: bool = False
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    semantic: int | None = None
-    random_neighbours: bool = False
-    by_token: bool = False
     plain_fallback: bool = False  # a plain draw where no blocks match, for banks that began so
-
-    def __post_init__(self) -> None:
-        if self.by_token and self.exact:
-            raise InputError("`exact` tempers whole blocks, and `by_token` tokens. Choose one.")
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
-        if self.candidates is not None and not 1 <= self.candidates <= MAX_CANDIDATES:
-            raise InputError(
-                f"`candidates` is from 1 to {MAX_CANDIDATES:,}, not {self.candidates}."
-            )
-        if not 0 < self.top_p <= 1 or (self.top_k is not None and self.top_k < 1):
-            raise InputError("`top_p` is above 0 and at most 1, and `top_k` is at least 1.")
-        if not 0 <= self.min_p <= 1:
-            raise InputError(f"`min_p` is from 0 to 1, not {self.min_p}.")
-        if self.random_neighbours and not self.semantic:
-            raise InputError("`random_neighbours` is the control for `semantic`. Give both.")
-        if self.semantic is not None and not 1 <= self.semantic <= MAX_NEIGHBOURS:
-            raise InputError(
-                f"`semantic` takes 1 to {MAX_NEIGHBOURS} neighbours, not {self.semantic}."
-            )
 
     @property
     def budget(self) -> int:

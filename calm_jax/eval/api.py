@@ -8,7 +8,7 @@ from typing import Any
 from calm_jax._store.plots import check_plot
 from calm_jax._util.paths import PathLike, as_path, several
 from calm_jax._util.progress import warn
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.cache import CacheFormat
 from calm_jax.core.types import exact_products
 from calm_jax.data.evaluation import evaluation_text
@@ -51,7 +51,7 @@ def evaluate(
     batch_size: int = 8,
     seed: int = 0,
     **reading: Any,
-) -> Result:
+) -> LooseResult:
     """Scores a model on text, as `calm eval` does.
 
     Args:
@@ -138,7 +138,7 @@ def evaluate(
     if plot:
         plot_curve(points, as_path(plot))
     name = format.bits or "exact" if isinstance(kv, CacheFormat) else os.fspath(kv)
-    return Result({**result, "split": text.split, "kv": name}, metric=metric)
+    return LooseResult({**result, "split": text.split, "kv": name}, metric=metric)
 
 
 def _metric(metric: str | None, family: str) -> str:

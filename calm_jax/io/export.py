@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from calm_jax._store.locks import exclusive
 from calm_jax._store.storage import make_folder, require_empty, write_atomically
 from calm_jax._util.paths import Path, PathLike, absolute, as_path, is_file
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.errors import InputError
 from calm_jax.io import huggingface, original
 from calm_jax.io.llama import CONFIG_NAME
@@ -37,7 +37,7 @@ def new_folder(out: Path, job: str, source: Path) -> Iterator[None]:
 
 def export(
     model: PathLike, out: PathLike, *, format: str, dtype: DTypeLike | None = None
-) -> Result:
+) -> LooseResult:
     """Writes a model for other programs, as `calm export` does.
 
     The config comes last, so an export that was cut short does not load. It can be repeated.
@@ -74,4 +74,4 @@ def export(
             stored_as = {"torch_dtype": next(iter(tensors.values())).dtype.name}
             text = json.dumps(settings | special_ids | stored_as, indent=2)
             write_atomically(folder / CONFIG_NAME, text + "\n")
-    return Result({"path": str(out)})
+    return LooseResult({"path": str(out)})

@@ -1,8 +1,9 @@
 """One entry point for every stored model."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 
 from calm_jax._store.storage import read_json
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
+from calm_jax.core.mesh import as_mesh
 from calm_jax.core.sharding import shardings
 from calm_jax.core.trees import HOST_MEMORY
 from calm_jax.core.types import compute_dtype
@@ -24,6 +26,7 @@ from calm_jax.layers.backbone import Backbone
 from calm_jax.layers.linear import packed_as_bfloat16
 from calm_jax.models import Model
 from calm_jax.models.decoding import ready_for_decoding
+from calm_jax.settings.generation import Loading
 from calm_jax.text import hub
 from calm_jax.text.tokenizer import FILES, Tokenizer
 from calm_jax.weights import Dense
@@ -101,6 +104,20 @@ def load(
         model = packed_as_bfloat16(model)
     placed = _place_offloaded(model, held) if offload else place(model, held)
     return Loaded(placed, tokenizer, stored.window)
+
+
+@contextlib.contextmanager
+def opened(path: PathLike, loading: Loading, *, for_decoding: bool) -> Iterator[Loaded]:
+    """The model on its mesh, which holds until the block ends."""
+    with jax.set_mesh(as_mesh(loading.mesh)):
+        yield load(
+            path,
+            dtype=loading.dtype,
+            param_dtype=loading.weight_dtype,
+            sampling_steps=loading.sampling_steps,
+            offload=loading.offload,
+            for_decoding=for_decoding,
+        )
 
 
 def _has_bfloat16_matrices(model: Any) -> bool:

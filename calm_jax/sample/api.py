@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from calm_jax._store.digests import fingerprint
 from calm_jax._util.paths import PathLike, several
 from calm_jax._util.progress import warn
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.answers.banks.verifier import names_function
 from calm_jax.answers.banks.writer import bank_path, begun_in, begun_with
 from calm_jax.answers.tasks.functions import source_file
@@ -67,7 +67,7 @@ def draw_bank(
     retries: int = 5,
     mesh: "str | Mesh | None" = None,
     **engine: Any,
-) -> Result:
+) -> LooseResult:
     """Draws repeated attempts at a task's questions into a bank, as `calm sample` does.
 
     A bank that exists is completed, if it was begun with the same settings.
@@ -250,7 +250,7 @@ def draw_bank(
             "Raise `max_new_tokens`"
             + (", or give a `thinking_budget`." if chat and not is_served else ".")
         )
-    return Result(result)
+    return LooseResult(result)
 
 
 def _check(

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from calm_jax._util.paths import PathLike, as_path
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.errors import InputError
 from calm_jax.study.forecast import outlook
 from calm_jax.study.grid import read_study
@@ -23,7 +23,7 @@ def run_study(
     shard: tuple[int, int] = (0, 1),
     dry_run: bool = False,
     **keys: Any,
-) -> Result:
+) -> LooseResult:
     """Finds what delivers the most correct answers within a budget, as `calm study` does.
 
     Each cell runs in a process of its own. On an accelerator, call this before your own process
@@ -49,10 +49,10 @@ def run_study(
     plan = read_study(os.fspath(study), as_assignments(overrides) + as_assignments(flags))
     if dry_run:
         cells = [{"name": cell.name, **cell.labels} for cell in plan.cells]
-        return Result({"cells": cells, "forecast": outlook(plan.settings, plan.cells)})
+        return LooseResult({"cells": cells, "forecast": outlook(plan.settings, plan.cells)})
     if not out:
         raise InputError("Give `out`, or `dry_run`.")
     (folder := StudyFolder(plan, as_path(out), in_new_process)).run(*shard)
     with folder.lock("report"):  # or a worker that has seen fewer cells might write last
         results = Results(folder)
-        return Result(write_report(results, folder.out), overview=overview(results.outcomes))
+        return LooseResult(write_report(results, folder.out), overview=overview(results.outcomes))

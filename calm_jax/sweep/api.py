@@ -7,7 +7,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from calm_jax._util.paths import PathLike, as_path, several
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.core import hosts
 from calm_jax.core.mesh import as_mesh
 from calm_jax.data.shards import Mixture
@@ -39,7 +39,7 @@ def run_sweep(
     seed: int | None = None,
     dtype: str | None = None,
     mesh: str | Mesh | None = None,
-) -> Result:
+) -> LooseResult:
     """Trains and scores a grid of configs, or resumes doing so, as `calm sweep` does.
 
     Args:
@@ -82,10 +82,10 @@ def run_sweep(
     if not (mixture and out):
         raise InputError("Give `data` and `out`, or `dry_run`.")
     text = [os.fspath(name) for name in several(valid)] or folders[:1]
-    return Result(Sweep(mixture, text, as_path(out), as_mesh(mesh), frozen).run(cells))
+    return LooseResult(Sweep(mixture, text, as_path(out), as_mesh(mesh), frozen).run(cells))
 
 
-def _listed(cells: list[SweepCell], given: Any, vocab_size: Any) -> Result:
+def _listed(cells: list[SweepCell], given: Any, vocab_size: Any) -> LooseResult:
     """Without a `vocab_size`, the FLOPs are for Llama 3's vocabulary."""
     defaults = {"vocab_size": vocab_size} if vocab_size else None
     rows, autoencoders = list[dict[str, Any]](), {}
@@ -100,7 +100,7 @@ def _listed(cells: list[SweepCell], given: Any, vocab_size: Any) -> Result:
         )
         rows.append({"labels": cell.labels, "run": cell.folder, "train_flops": flops})
     total = sum(row["train_flops"] for row in rows) + sum(autoencoders.values())
-    return Result({"cells": rows, "train_flops": total})
+    return LooseResult({"cells": rows, "train_flops": total})
 
 
 def compare_learning(
@@ -114,7 +114,7 @@ def compare_learning(
     seeds: Sequence[int] = (0,),
     points: int = 5,
     mesh: str | Mesh | None = None,
-) -> Result:
+) -> LooseResult:
     """Trains CALM and a rival at equal FLOPs, as `calm bench learning` does.
 
     Args:
@@ -142,4 +142,6 @@ def compare_learning(
         vocab_size=corpus.tokenizer.vocab_size,
         edition=edition_of(MANIFEST, folder) or EDITION,
     )
-    return Result(compare(Sweep(corpus, [os.fspath(data)], folder, as_mesh(mesh), None), cells))
+    return LooseResult(
+        compare(Sweep(corpus, [os.fspath(data)], folder, as_mesh(mesh), None), cells)
+    )

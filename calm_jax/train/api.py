@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from calm_jax._util.config import flatten
 from calm_jax._util.paths import Path, PathLike, as_path, several
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.core.mesh import as_mesh, read_mesh
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
@@ -63,7 +63,7 @@ def train_model(
     wandb: str | None = None,
     dry_run: bool = False,
     **keys: Any,
-) -> Result:
+) -> LooseResult:
     """Trains a model, or resumes doing so, as `calm train` does.
 
     On several hosts, call `jax.distributed.initialize` first, and then this on each.
@@ -113,7 +113,7 @@ def train_model(
         name = preset_of(os.fspath(config))
         config = run_config(os.fspath(config), changes, mixture, run, frozen, start)
     if dry_run:
-        return Result(rehearse(config, mixture, run, autoencoder=frozen, init=start))
+        return LooseResult(rehearse(config, mixture, run, autoencoder=frozen, init=start))
     summary = train(
         config,
         mixture,
@@ -125,7 +125,7 @@ def train_model(
         wandb=wandb,
         preset=name,
     )
-    return Result(summary)
+    return LooseResult(summary)
 
 
 def check_early(name: str, overrides: Sequence[str], out: PathLike) -> None:

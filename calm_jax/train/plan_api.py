@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from calm_jax._util.paths import PathLike, as_path, is_folder, several
-from calm_jax._util.results import Result
+from calm_jax._util.results import LooseResult
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
 from calm_jax.core.chips import Topology
@@ -35,7 +35,7 @@ def plan_run(
     prompt_length: int = 0,
     kv_budget: int | str | None = None,
     dtype: str = "bfloat16",
-) -> Result:
+) -> LooseResult:
     """Estimates what a run will cost and whether it fits, as `calm plan` does.
 
     Args:
@@ -98,7 +98,7 @@ def plan_run(
         )
     elif format.bits or length or budget is not None:
         raise InputError(f"{name} is an autoencoder, which has no cache.")
-    return Result(result)
+    return LooseResult(result)
 
 
 def _is_model(name: str) -> bool:

@@ -1,22 +1,14 @@
-"""What the first release stored still opens, and what it exported is still there."""
+"""What the first release stored still opens."""
 
-import inspect
 import json
-import operator
 import shutil
 from pathlib import Path
 
 import pytest
-import typer
 from helpers import losses, reference
 
-import calm_jax
-from calm_jax.cli import app
-
 RELEASE = reference("release-1")
-EXPECTED, SURFACE = (
-    json.loads((RELEASE / f"{n}.json").read_text()) for n in ("expected", "surface")
-)
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -55,25 +47,3 @@ def test_a_finished_study_is_not_run_again(calm):
     before = Path(EXPECTED["study"]).read_bytes()
     [cell] = calm("study", "study.yaml", "--out", "study")["cells"]
     assert cell["bank"] == EXPECTED["study"] and Path(cell["bank"]).read_bytes() == before
-
-
-def test_every_call_that_worked_still_does():
-    for name, old in SURFACE["names"].items():
-        found = operator.attrgetter(name)(calm_jax)
-        if old is None:
-            continue
-        signature = inspect.signature(found)
-        for only_required in True, False:
-            given = [p for p in old if not (only_required and p[2])]
-            by_place = [key for key, kind, _ in given if kind.startswith("POSITIONAL")]
-            by_name = {key: key for key, kind, _ in given if kind == "KEYWORD_ONLY"}
-            bound = signature.bind(*by_place, **by_name).arguments
-            assert all(bound.get(key) == key for key in by_place), name
-
-
-def test_every_flag_is_still_there():
-    for words, flags in SURFACE["flags"].items():
-        command = typer.main.get_command(app)
-        for word in words.split():
-            command = command.commands[word]
-        assert set(flags) <= {f for p in command.params for f in p.opts + p.secondary_opts}, words

@@ -1,0 +1,55 @@
+"""Single settings that several workflows have."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal, Union
+
+from calm_jax._util.config import Natural
+from calm_jax._util.types import PathLike
+from calm_jax.settings import readers
+from calm_jax.settings.base import Help
+
+if TYPE_CHECKING:
+    import jax
+
+    from calm_jax.cache import CacheFormat
+
+Precision = Literal["float32", "bfloat16"]
+
+Seed = Annotated[Natural, Help("Seeds every random draw.", "N")]
+Dtype = Annotated[
+    Precision | None, Help("By default bfloat16 on an accelerator that has it, else float32.")
+]
+Mesh = Annotated[
+    Union[str, "jax.sharding.Mesh", None],
+    Help("The devices, such as fsdp=4,tensor=2. The axis data takes the others.", "AXIS=SIZE"),
+]
+Kv = Annotated[
+    Union[PathLike, "CacheFormat"],
+    Help("The cache: exact, k4v2, k4v2-r128, k4v2-tokenwise, or a file of allocated bits.", "KV"),
+]
+Stop = Annotated[
+    str | Sequence[str], Help("End before this text, or any of several.", "TEXT", repeats=True)
+]
+Chat = Annotated[bool, Help("Put each prompt into the chat template, as a user's message.")]
+Encoding = Annotated[str, Help("The encoding of the text files.")]
+Columns = Annotated[
+    Mapping[str, str] | None,
+    Help(
+        "Where the file has a column, as in gold=answer.",
+        "COLUMN=FIELD,...",
+        read=readers.mapping,
+        repeats=True,
+    ),
+]
+Shard = Annotated[
+    tuple[int, int], Help("This worker's part, as worker I of N.", "I/N", read=readers.shard)
+]
+Overwrite = Annotated[bool, Help("Replace a named file even if calm-jax did not write it.")]
+SkipBroken = Annotated[bool, Help("Skip and count the records that cannot be read.")]
+ModelName = Annotated[
+    PathLike,
+    Help(
+        "A run, a checkpoint in the original's format, or a Hugging Face folder or name.",
+        is_argument=True,
+    ),
+]

@@ -1,0 +1,46 @@
+"""How a model is loaded, and how it continues prompts."""
+
+import dataclasses
+from typing import Annotated
+
+from calm_jax._util.config import Count
+from calm_jax.settings import common
+from calm_jax.settings.base import Help, Settings
+from calm_jax.settings.sampling import Sampling
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loading(Settings):
+    dtype: common.Dtype = None
+    weight_dtype: Annotated[
+        common.Precision | None,
+        Help("Hold the dense weights in this. By default in `dtype`, or on a CPU as stored."),
+    ] = None
+    sampling_steps: Annotated[
+        int | None, Help("For a head that draws in steps. By default as stored.", "N")
+    ] = None
+    offload: Annotated[
+        bool, Help("Keep the layers in host memory, and fetch each for its turn.")
+    ] = False
+    mesh: common.Mesh = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Caching(Settings):
+    kv: common.Kv = "exact"
+    kv_budget: Annotated[
+        int | str | None,
+        Help("The cache's memory, such as 2GiB. By default all that is needed.", "SIZE"),
+    ] = None
+    truncate: Annotated[bool, Help("Drop the start of a prompt that exceeds the context.")] = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generating(Sampling, Caching):
+    max_new_tokens: Annotated[Count, Help("Unless EOS comes first.", "N")] = 64
+    stop: common.Stop = ()
+    chat: common.Chat = False
+    seed: common.Seed = 0
+    batch_size: Annotated[
+        Count, Help("How many prompts decode together. One that ends makes way for the next.", "N")
+    ] = 16
