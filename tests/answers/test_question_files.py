@@ -1,5 +1,7 @@
 """All of a question reaches the prompt, and its gold is one that a reply can match."""
 
+import json
+
 import pytest
 from helpers import CASES
 from test_other_tools import write
@@ -53,6 +55,26 @@ def test_a_letter_that_is_another_choice_is_ambiguous(calm, tmp_path):
     assert "line 1" in error and "ambiguous" in error
     row = {"question": "Which?", "choices": ["O", "B", "A"], "answer": "(A)"}
     assert task_of(tmp_path, row).questions[0].gold == "A"
+
+
+@pytest.mark.parametrize(
+    ("listed", "choices", "whole", "any_one"),
+    [
+        ([1, 4], None, "[1, 4]", ["1", "4"]),
+        (["A", "C"], ["x", "y", "z"], "A,C", ["(A)", "(C)"]),
+        ([0, 2], ["x", "y", "z"], "A,C", ["(A)", "(C)"]),
+    ],
+)
+def test_a_list_of_numbers_or_letters_is_ambiguous(tmp_path, listed, choices, whole, any_one):
+    def accepts(gold, answer):
+        task = task_of(tmp_path, {"question": "Which?", "choices": choices, "answer": gold})
+        return task.grade(task.questions[0], f"Answer: {answer}").correct
+
+    with pytest.raises(InputError, match="two meanings") as refusal:
+        accepts(listed, whole)
+    assert f'"{whole}"' in str(refusal.value) and json.dumps(any_one) in str(refusal.value)
+    assert accepts(whole, whole) and not accepts(whole, any_one[1])
+    assert accepts(any_one, any_one[1])
 
 
 def test_golds_are_checked_before_the_model_is_opened(calm, tmp_path):

@@ -45,7 +45,7 @@ def test_a_graded_bank_beside_its_source_counts_once(calm, tmp_path, name):
 def test_a_graded_bank_is_graded_again_as_its_source_was(calm, tmp_path, name):
     pairs = [
         ("Answer: DC", ["Washington", "DC"]),
-        ("Answer: 2", [1, 2]),
+        ("Answer: [1, 2]", [1, 2]),
         (r"\boxed{[1, 2]}", "[1, 2]"),
         ("['a', 'b']", "['a', 'b']"),
         ("-x", "-x"),
@@ -56,6 +56,30 @@ def test_a_graded_bank_is_graded_again_as_its_source_was(calm, tmp_path, name):
     assert counts(calm("score", bank(tmp_path, *pairs), "--graded", tmp_path / name)) == (8, 8, 6)
     again = calm("score", tmp_path / name, "--grader", "auto")
     assert counts(again) == (8, 8, 6) and only(again)["regraded"]["differ"] == 0
+
+
+@pytest.mark.parametrize(
+    ("gold", "whole", "part", "any_one"),
+    [
+        ([1, 4], "[1, 4]", "4", ["1", "4"]),
+        ([1, 4], "(1, 4)", "1", ["1", "4"]),
+        ([2, 2], "[2, 2]", "2", ["2", "2"]),
+        (["C", "A"], "A, C", "A", ["(C)", "(A)"]),
+    ],
+)
+def test_a_list_of_numbers_or_letters_is_wanted_whole(calm, tmp_path, gold, whole, part, any_one):
+    whole, part = f"Answer: {whole}", f"Answer: {part}"
+    assert counts(calm("score", bank(tmp_path, (whole, gold), (part, gold)))) == (2, 2, 1)
+    assert json.dumps(any_one) in calm.refused("score", bank(tmp_path, (part, gold)))
+    assert counts(calm("score", bank(tmp_path, (part, any_one)))) == (1, 1, 1)
+    drawn = bank(tmp_path, (part, list(map(str, gold))), format_version=1)
+    assert counts(calm("score", drawn)) == (1, 1, 1)
+
+
+def test_golds_with_a_text_after_their_letter_are_refused(calm, tmp_path):
+    cities = zip("ABCDE", ["Paris", "Rome", "Oslo", "Bern", "Riga"], strict=True)
+    pairs = [(f"Answer: {letter}", f"{letter}. {city}") for letter, city in cities]
+    assert "'A. Paris'" in calm.refused("score", bank(tmp_path, *pairs))
 
 
 @pytest.mark.parametrize("total", ["Total,,,,,,1", ",,,,,,1", ",,Total,,,,1"])

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from typing import Any
 
 from calm_jax.answers.banks.source import BankFile, Notes
 from calm_jax.answers.tasks.golds import (
@@ -9,9 +10,12 @@ from calm_jax.answers.tasks.golds import (
     Gold,
     UnreadableGold,
     as_gold,
+    as_one_answer,
+    both_spellings,
     readable,
     require_mostly_readable,
 )
+from calm_jax.answers.tasks.numbers import as_number
 from calm_jax.errors import InputError
 from calm_jax.text.cells import label
 from calm_jax.text.columns import Row
@@ -29,6 +33,20 @@ class GoldCheck:
         self._right: set[Gold] = set()
         # The golds that are a reply's answer with the same words around it, and one such answer.
         self._framed: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
+        # The lists that are read as one answer, and how many replies give several entries or one.
+        self._lists: dict[Gold, list[Any]] = {}
+        self._several = 0
+        self._single: collections.Counter[Gold] = collections.Counter()
+
+    def with_one_answer(self, row: Row) -> Row:
+        """A list of numbers or letters is wanted whole. A user's grader gets each entry."""
+        whole = as_one_answer(row["gold"])
+        if not whole or (self._grader or "auto") not in GRADERS:
+            return row
+        is_vector = whole.startswith("[")  # which a reply may put in either kind of brackets
+        gold = [whole, f"({whole[1:-1]})"] if is_vector else whole
+        self._lists[as_gold(gold)] = row["gold"]
+        return row | {"gold": gold}
 
     def accepts(self, row: Row, file: BankFile) -> bool:
         gold = as_gold(row.get("gold"))
@@ -44,21 +62,33 @@ class GoldCheck:
         return True
 
     def compare(self, row: Row, gold: Gold, answer: str, correct: bool) -> None:
-        """For a text or a formula, which may hide its answer in a form that no rule knows."""
+        """For a gold that is no number, and may be meant otherwise than it has been read."""
         if not self._is_ours_to_grade(row) and (self._grader or "format_version" not in row):
             return
-        if correct:
+        if gold in self._lists:
+            entries = [as_number(label(entry)) or entry for entry in self._lists[gold]]
+            self._several += "," in answer
+            self._single.update([gold] if answer in entries else [])
+        elif correct:
             self._right.add(gold)
         elif isinstance(gold, str) and len(answer) < len(gold) and answer in gold.casefold():
             around = re.split(rf"(?<![^\W_]){re.escape(answer)}(?![^\W_])", gold.casefold())
             if len(around) == 2:
-                self._framed[tuple(around)][gold] = answer
+                before, after = around
+                mark = after[:2] if after.startswith((". ", ": ")) else after  # as in "B. Paris"
+                self._framed[before, mark][gold] = answer
 
     def conclude(self, notes: Notes) -> None:
         if self._faults:
             example = next(iter(self._faults.values()))
             require_mostly_readable(len(self._faults), len(self._checked), example)
             notes.add(f"{len(self._faults):,} questions are left out for their golds. {example}")
+        if self._single.total() > self._several:
+            entries = self._lists[next(iter(self._single))]
+            raise InputError(
+                f"A gold such as {entries[:10]} is read as one answer, but more replies give one "
+                f"of its entries than give several. {both_spellings(entries)}"
+            )
         framed = max(self._framed.values(), key=len, default={})
         if len(framed) >= _ENOUGH * (1 + len(self._right)):
             gold, answer = next(iter(framed.items()))

@@ -28,6 +28,7 @@ _ATTEMPT_SUFFIX = re.compile(r"[\W_]+(?:[a-z]+[\W_]*)?\d+$")  # as in q7-2 and q
 
 def attempt_rows(file: BankFile) -> Iterator[Row]:
     """`file.line` follows the rows."""
+    file.has_plain_golds = bool(file.options.golds)
     if archive := foreign.ARCHIVES.get(format_suffix(file.path)):
         rows = archive(file)
     else:
@@ -40,6 +41,7 @@ def attempt_rows(file: BankFile) -> Iterator[Row]:
         if tool and not file.options.columns:
             rows = tool.rows(records, file)
         else:
+            file.has_plain_golds |= "format_version" not in first
             inner = unnested(((0, record) for record in records), columns)
             rows = _plain_rows((record for _, record in inner), columns, file)
     return _with_golds(rows, file) if file.options.golds else rows

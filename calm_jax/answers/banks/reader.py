@@ -168,6 +168,8 @@ class _RowReader:
         return system, question, gold
 
     def _add(self, row: Row, file: BankFile, index: int) -> None:
+        if file.has_plain_golds and type(row.get("gold")) is list:
+            row = self.golds.with_one_answer(row)
         get = row.get
         if _lacks_its_verdict(row, self.options.grader):
             file.remark("without a verdict, and left out")
@@ -186,12 +188,12 @@ class _RowReader:
                 return
             self.last_cells, self.last_question = cells, self._question(*cells)
             _, kind = _short_gold(self.last_question[2], self.options.grader)
-            self.may_be_framed = kind in ("exact", "math")
+            self.is_number = kind == "number"
         (system, question, gold), text = self.last_question, label(get("text"))
         if "answer" in row and type(row["answer"]) in (list, dict):
             raise InputError("answer is a list. If it is the gold, give `columns` gold=answer.")
         answer, correct, finding = self.grade(row, text, gold)
-        if self.may_be_framed and answer:
+        if answer and not self.is_number:
             self.golds.compare(row, gold, answer, bool(correct))
         truncated = ("stop_reason" in row and label(row["stop_reason"]).lower() in TRUNCATED) or (
             "finish_reason" in row and label(row["finish_reason"]).lower() in TRUNCATED

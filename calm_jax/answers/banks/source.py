@@ -58,6 +58,7 @@ class BankFile:
     notes: Notes = dataclasses.field(default_factory=Notes)
     folder: str = ""  # as much of its path as tells it from other folders of its name
     sampling: str = ""  # the settings that tell it from other runs of its model
+    has_plain_golds: bool = False  # a user's, in a layout that gives lists no meaning
     line: int = 0  # of the record in hand, and 0 between records
     solved: int = 0  # questions whose repeats we grade, and which the file's own metric calls right
     disputed: int = 0  # of those, the ones at which we find no attempt right

@@ -27,6 +27,7 @@ _SEARCHED = 2000  # characters at a text's end
 _SCRIPT = pathlib.Path(__file__).with_name("equivalence_worker.py")
 _DECIMAL = re.compile(r"\.\d")
 _DECIMAL_COMMA = re.compile(r"-?\d++,\d++")  # or a list of two numbers
+_PAIR = re.compile(r"(?:\\left)?\[[^],]++,[^]]++\]")
 _IN_BASE = re.compile(r"(\d\w*?)_\{?(\d+)\}?")
 _TIME = re.compile(r"0?(\d\d?)(?::00|(:\d\d))?")
 
@@ -116,6 +117,8 @@ def _same_value(answer: str, gold: str, tolerance: float) -> bool | None:
         return _are_near(numbers[0], numbers[1], tolerance)
     if look_alike(answer, gold):
         return True
+    if any(numbers) and (_PAIR.fullmatch(answer) or _PAIR.fullmatch(gold)):
+        return False  # SymPy would take [1, 1] for the one number in it
     in_bases = _IN_BASE.fullmatch(answer), _IN_BASE.fullmatch(gold)
     if in_bases[0] and in_bases[1]:  # Math-Verify ignores the bases
         return in_bases[0].groups() == in_bases[1].groups()

@@ -35,9 +35,9 @@ _OPENS_WITH_YES_OR_NO = re.compile(
     r"(?:[,.!;:\n]| ?[-–—(]|\s*+$| (?:because|since|as|it|the|this|that|they|he|she)\b)"
 )
 _ROUGHLY = re.compile(r"\A(?:approximately|approx\.|about|around|roughly) ")
-_BEYOND_ARITHMETIC = re.compile(r"[√π]|sqrt|\\pi|\b(?:ln|log|exp|sin|cos|tan)\b|\be\b")
+_BEYOND_ARITHMETIC = re.compile(r"[√π]|sqrt|\\pi|\b(?:ln|log|exp|sin|cos|tan|e)\b|\A-?\d++\^")
 _RELATION = re.compile(r"[=≈]|\\approx")
-_HALF_OF_DAY = re.compile(r"(?<=\d) ?([ap])\.?m$")
+_TIME_OF_DAY = re.compile(r"\b0?(\d\d?)(?::00|(:\d\d))? ?([ap])\.?m$")
 _ROUNDING = re.compile(r"\bto \d decimal places?")
 _ROOT = re.compile(r"√(\d++|\w|\([^()]*+\))")
 _NOT_PROSE = re.compile(
@@ -45,10 +45,9 @@ _NOT_PROSE = re.compile(
 )
 # Three letters may be a product, unless they stand alone.
 _PROSE = re.compile(r"[^\W\d_]{4}|(?<![^ \n])[^\W\d_]{3}(?: \w|\W?$)|[^\\]\$.")
-_SYMBOL = re.compile(r"[\d\\^=<>+*/|√π∞]|\w ?- ?\w")
+_SYMBOL = re.compile(r"[\d\\^=<>+*/|√π∞]|\w ?- ?\w|\b[a-zA-Z]{1,2}_\S")
 _DATE_OR_SCORE = re.compile(r"\d++(?:(?:-\d++)++|(?:[./]\d++){2,}+|:\d\d)")
 _COMPOUND = re.compile(r"(?:[A-Z][a-z]?\d*+){2,}+")  # such as H2O, which is no product
-_LIST = re.compile(r"(?:\\left)?[\[(]([^][(),]++,[^][()]+?)(?:\\right)?[])]")
 _FORMULA = re.compile(r"\$\$?([^$]++)\$\$?|\\\((.+)\\\)|\\\[(.+)\\\]", re.DOTALL)
 
 
@@ -69,7 +68,7 @@ def find_number(text: str, or_expression: bool = False) -> str | None:
         if boxed and (is_expression(said) or as_quantity(said)):
             plain = None if or_expression and "%" in said else as_quantity(said)
             return plain or (_spelling(said) if or_expression else None)
-        if _is_irrational_or_symbolic(outside_marks(said)):
+        if _is_beyond_arithmetic(outside_marks(said)):
             return _spelling(outside_marks(said)) if or_expression else None
         said = _ROUGHLY.sub("", undressed(said.lower())).replace("≈", "=")
         sentence = _CONDITION.split(said.partition(". ")[0], maxsplit=1)[0]
@@ -99,16 +98,10 @@ def find_expression(text: str) -> str | None:
     return _spelling(_with_its_unit(found, text)) if found else None
 
 
-def find_list(text: str) -> str | None:
-    """The numbers in brackets that `text` declares, as a tuple."""
-    entries = _LIST.fullmatch(outside_marks(final_answer(text)))
-    return _spelling(f"({entries[1]})") if entries else None
-
-
 def find_text(text: str) -> str | None:
     """What `text` declares, or else all of it, without regard to case, spacing and quotes."""
     answer = bare(LATEX_TEXT.sub(r"\1", final_answer(text)))
-    return _HALF_OF_DAY.sub(r" \1m", answer) or None
+    return _TIME_OF_DAY.sub(r"\1\2 \3m", answer) or None
 
 
 def find_yes_or_no(text: str) -> str | None:
@@ -155,8 +148,8 @@ def bare(text: str) -> str:
     return " ".join(words).strip(" *`\"'“”$").removesuffix(".").strip(" *`\"'“”$")
 
 
-def _is_irrational_or_symbolic(text: str) -> bool:
-    """Such as π/2. A sum that is not worked out, such as 47 + 38, is no answer."""
+def _is_beyond_arithmetic(text: str) -> bool:
+    """Such as π/2 or 10^6. A sum that is not worked out, such as 47 + 38, is no answer."""
     if len(text) > equivalence.MAX_LENGTH or not _BEYOND_ARITHMETIC.search(text):
         return False
     return is_expression(text) and not as_quantity(text) and not _RELATION.search(text)

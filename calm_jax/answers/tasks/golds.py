@@ -1,6 +1,7 @@
 """Reads a gold as the answer that a right reply would give."""
 
 import functools
+import json
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -112,6 +113,26 @@ def as_gold(cell: Any) -> Gold:
         return label(cell)
     golds = tuple(filter(None, map(label, cell)))
     return golds if len(golds) > 1 else "".join(golds)
+
+
+def as_one_answer(cell: Any) -> str | None:
+    """A list of numbers or of letters, whose entries may be wanted together, as one text."""
+    if not isinstance(cell, list) or len(cell) < 2:
+        return None
+    if all(type(entry) in (int, float) for entry in cell):
+        return f"[{', '.join(map(label, cell))}]"
+    letters = sorted(set(map(label, cell)))
+    are_letters = len(letters) > 1 and all(re.fullmatch("[A-Z]", one) for one in letters)
+    return ",".join(letters) if are_letters else None
+
+
+def both_spellings(entries: list[Any]) -> str:
+    """Advice for a list that `as_one_answer` takes, and whose meaning is in doubt."""
+    alternatives = [f"({one})" if isinstance(one, str) else label(one) for one in entries[:10]]
+    return (
+        f"If all its entries are wanted, write the text {json.dumps(as_one_answer(entries[:10]))}. "
+        f"If any one counts, write {json.dumps(alternatives)}."
+    )
 
 
 def _stated(gold: str) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calm_jax.answers.tasks.equivalence import equivalent
-from calm_jax.answers.tasks.extraction import find_list, find_text
+from calm_jax.answers.tasks.extraction import find_text
 from calm_jax.answers.tasks.functions import open_function
 from calm_jax.answers.tasks.golds import (
     GRADERS,
@@ -44,7 +44,7 @@ def grade(
     Args:
         text: The whole reply, with any thinking.
         gold: The right answer or a solution that declares it, or several of which any counts.
-            Several numbers also match a reply that lists them all, in brackets and in order.
+            Several that are wanted together are one text, such as "[1, 2]" or "A,C".
         grader: "number", "math", "choice" or "exact". "auto" goes by the form of `gold`.
         relative_tolerance: A number within this share of the gold is correct.
 
@@ -55,13 +55,7 @@ def grade(
     """
     if isinstance(gold, str):
         return _grade_against(text, *read_gold(gold, grader), relative_tolerance)
-    readings = readable(tuple(gold), grader)
-    is_vector = len(readings) > 1 and all(kind == "number" for kind, _ in readings)
-    vector = find_list(text) if is_vector else None
-    if vector:
-        whole = ", ".join(number for _, number in readings)
-        return Grade(vector, bool(equivalent(vector, f"({whole})", relative_tolerance)))
-    by_kind = sorted(readings, key=lambda one: GRADERS.index(one[0]))
+    by_kind = sorted(readable(tuple(gold), grader), key=lambda one: GRADERS.index(one[0]))
     grades = [_grade_against(text, *one, relative_tolerance) for one in by_kind]
     answer = next((one.answer for one in grades if one.answer is not None), None)
     return Grade(answer, any(one.correct for one in grades))

@@ -30,6 +30,7 @@ _RAISED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 # A number that is an operand, or is denied, is not the value of its expression.
 _OPERATOR_BEFORE = re.compile(
     r"(?:\^[{(]?|(?:[\d)}π]|\\pi) ?(?:\*\*?|[-+×/]|\\times|\\cdot)|√|\d[千万亿]|\}\{|\bnot"
+    r"|[±≤≥]|\\pm|\\[lg]eq?|(?<![<\w])[a-z] ?[<>]=?"
     r"|(?:sqrt|frac|\b(?:ln|log|exp|sin|cos|tan))[{(]) ?$"
 )
 _OPERATOR_AFTER = re.compile(
@@ -57,7 +58,8 @@ _DECIMAL_POINT = re.compile(r"\d\.(?:\d\d?|\d{4,}+)(?!\d)|(?<![\d.])0\.\d")
 # Common words of the languages whose decimal mark is a comma, and of English.
 _COMMA_WORDS = re.compile(
     r"(?i)\b(?:antwort|ergebnis|ist|sind|der|das|und|er|sie|beträgt|insgesamt|réponse|est|sont|les?"
-    r"|respuesta|es|el|los|resposta|é|são|risposta|è|sono|il|antwoord|het|[а-яё]++)\b"
+    r"|respuesta|es|el|los|resposta|é|são|risposta|è|sono|il|antwoord|het|[а-яё]++"
+    r"|adalah|jawaban\w*+|cevap|là|đáp|jest|odpowiedź|är|svar\w*+)\b"
     r"|\d ?€"
 )
 _POINT_WORDS = re.compile(r"(?i)\b(?:answer|the|is|are|of|and|it|to|we)\b")
@@ -65,7 +67,8 @@ _POINT_WORDS = re.compile(r"(?i)\b(?:answer|the|is|are|of|and|it|to|we)\b")
 _WORD = r"(?: ?(?!or\b)(?:[^\W\d_]++|%))?"
 _OR = r"(?:or|oder|ou|o|или|或者?|还是)(?: (?:maybe|perhaps|possibly))?"
 _ALTERNATIVE = re.compile(
-    rf"\$?(?P<word>{_WORD})(?:(?P<either>,? ?\(?{_OR} ?)|[,;] ?|,? and | to )[$€£]?(?=[-\d\\])"
+    rf"[$*]*+(?P<word>{_WORD})\**+(?:(?P<either>,? ?\(?{_OR} ?)|[,;] ?|,? and | to )"
+    r"\**+[$€£]?(?=[-\d\\])"
 )
 _WORD_AFTER = re.compile(_WORD)
 _SENTENCE_ENDS = re.compile(r"[$*)}\]]*+(?:[.,;。]|\s*+$| and \d)")

@@ -10,6 +10,9 @@ from calm_jax.answers.tasks.golds import (
     Gold,
     UnreadableGold,
     as_gold,
+    as_one_answer,
+    both_spellings,
+    golds,
     readable,
     require_mostly_readable,
 )
@@ -112,8 +115,8 @@ def _require_columns(row: Row) -> None:
 
 def _named_choices(row: Row) -> list[tuple[Any, Readings]]:
     choices = read_choices(row)
-    golds = row["gold"] if isinstance(row["gold"], list) else [row["gold"]]
-    return [(gold, readings(gold, choices)) for gold in golds if choices]
+    named = row["gold"] if isinstance(row["gold"], list) else [row["gold"]]
+    return [(gold, readings(gold, choices)) for gold in named if choices]
 
 
 def _usual_readings(rows: list[tuple[str, Row]]) -> set[str]:
@@ -139,6 +142,9 @@ def _question(
         steps, _, gold = gold.rpartition("####")
         solution, gold = solution or _CALCULATOR_NOTE.sub("", steps).strip(), gold.strip()
     if not (grader and ":" in grader):  # only the command line may name a function
+        if isinstance(gold, tuple) and as_one_answer(row["gold"]):
+            advice = both_spellings(list(golds(gold)) if choices else row["gold"])
+            raise InputError(f"The gold is a list that has two meanings. {advice}")
         grader = grader or label(row.get("grader")).lower() or "auto"
         kinds = {kind for kind, _ in readable(gold, grader)}
         grader = kinds.pop() if len(kinds) == 1 else "auto"

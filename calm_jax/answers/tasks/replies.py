@@ -18,7 +18,9 @@ _BETWEEN_BOXES = re.compile(r"(?:[ $,]|\\[() ]|\\quad|(?:\\text\{ ?)?(?:and|or)(
 _TAGGED = re.compile(r"<answer>|<\|begin_of_box\|>")
 _TAG_END = re.compile(r"</answer>|<\|end_of_box\|>")
 _END_TOKEN = re.compile(r"<[|｜][\w▁]++[|｜]>|</s>|<(?:eo[aest]|end\w*+|pad)>", re.IGNORECASE)
-_JSON_KEY = re.compile(r'"(?:final[_ ]?)?answer"\s*+:\s*+', re.IGNORECASE)
+_JSON_KEY = re.compile(r"""["'](?:final[_ ]?)?answer["']\s*+:\s*+""", re.IGNORECASE)
+_AS_PYTHON_QUOTES = re.compile(r"'([^']*+)'")
+_FAREWELL = re.compile(r"(?![^\n]*answer is)[A-Za-z ,'’]++[.!]")
 _LATEX_IN_JSON = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|["n/])')  # whose backslash may be single
 _LONGEST_JSON_ANSWER = 2000  # characters
 
@@ -56,7 +58,8 @@ _IN_PASSING = re.compile(r"\b(?:check\w*+|verif\w++|confirm\w*+|if|unless|otherw
 _JUDGEMENT = re.compile(r"(?:indeed |not |in)?(?:correct|right|wrong|consistent|reasonable|valid)")
 _CORRECTED = re.compile(
     r"\b(?:it should(?: actually)? be|it(?: is|['’]s) actually|actually,? it(?: is|['’]s)"
-    r"|correct (?:value|result|total|number) is|so (?:the \w++|it) is(?= \$?-?\d))"
+    r"|i meant|correction:|correct (?:value|result|total|number) is"
+    r"|so (?:the \w++|it) is(?= \$?-?\d))"
     r" (?=([^\n]{1,400}))"
 )
 
@@ -97,7 +100,7 @@ def read_reply(text: str) -> tuple[str, list[Declared]]:
         return _wholly_an_answer(content)
     if "<" in text:
         text, lowered = (_END_TOKEN.sub("\n", one).rstrip() for one in (text, lowered))
-    in_json = _json_answer(text) if text.endswith(("}", "```")) else None
+    in_json = _json_answer(text) if _ends_in_an_object(text) else None
     return _untagged(text, lowered) if in_json is None else _wholly_an_answer(in_json)
 
 
@@ -106,13 +109,24 @@ def _wholly_an_answer(content: str) -> tuple[str, list[Declared]]:
     return text, declared or [Declared(text.strip())]
 
 
+def _ends_in_an_object(text: str) -> bool:
+    """A line such as "Hope this helps!" may follow it."""
+    before, _, last = text[-200:].rpartition("\n")
+    if before.rstrip().endswith(("}", "```")) and _FAREWELL.fullmatch(last):
+        return True
+    return text.endswith(("}", "```"))
+
+
 def _json_answer(text: str) -> str | None:
-    keys = list(_JSON_KEY.finditer(text)) if '"' in text else []
+    keys = list(_JSON_KEY.finditer(text)) if '"' in text or "':" in text else []
     if not keys:
         return None
     rest = text[keys[-1].end() :]
     if "\\boxed" in rest.rpartition('"')[2]:  # the reply goes on after the object
         return None
+    quoted = _AS_PYTHON_QUOTES.match(rest)
+    if quoted:
+        return quoted[1]
     try:
         escaped = _LATEX_IN_JSON.sub(r"\\\\", rest[:_LONGEST_JSON_ANSWER])
         value = json.JSONDecoder(parse_float=str).raw_decode(escaped)[0]

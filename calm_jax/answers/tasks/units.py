@@ -13,7 +13,8 @@ _IN_LATEX = re.compile(rf"(?<![_^]){_SPACE}{_FACTOR}(?:{_SPACE}(?:/|\\cdot)?{_SP
 
 # Outside \text, a letter is a variable unless it stands apart from a plain number.
 _SYMBOL = (
-    r"(?:[kcmnµμ][mgs]|m[lL]|[kMG]?(?:Hz|Pa|eV)|[kM][JNWV]|mol|min|mph|ft|in|yd|mi|lbs?|oz|hrs?)"
+    r"(?:[kcmnµμ][mgs]|m[lL]|[kMG]?(?:Hz|Pa|eV)|[kMmµμ][JNWVA]"
+    r"|mol|min|mph|ft|in|yd|mi|lbs?|oz|hrs?)"
 )
 _LETTER = "[mgshlLNJKVWA]"
 _WORD = r"(?:(?:square|cubic|sq\.?) )?(?!(?:sin|cos|tan|cot|csc|log|exp|sqrt)\b)[a-z]{3,}+"
