@@ -15,11 +15,11 @@ from calm_jax.bench import jobs
 from calm_jax.bench.decoding import LLAMA_8B, QWEN_1_5B, Formats, bench_decoding
 from calm_jax.bench.doctor import check_device
 from calm_jax.bench.roofline import bandwidth
-from calm_jax.core.chips import GIB, peak_bandwidth
 from calm_jax.core.mesh import device_memory, make_mesh
 from calm_jax.errors import InputError
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import TransformerConfig
+from calm_jax.plan.chips import GIB, peak_bandwidth
 
 FORMAT_VERSION = 2
 

@@ -18,12 +18,12 @@ from calm_jax.decode.loop import LoopRules
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
 from calm_jax.errors import InputError
-from calm_jax.eval import flops
 from calm_jax.eval.brier import ORDERS
 from calm_jax.eval.language_model import window_sums
 from calm_jax.kernels.paged_attention.pages import PAGE
 from calm_jax.models import BlockTransformer, Calm
 from calm_jax.models.base import cache_shape, require_whole_blocks, require_window
+from calm_jax.plan import flops
 
 
 def _parts(model: Any, context: int, draws: int) -> tuple[Work, Work]:

@@ -20,13 +20,13 @@ from calm_jax.bench.training import training
 from calm_jax.bench.weights import bench_weights
 from calm_jax.bench.workload import conditions, measure
 from calm_jax.cache import CacheFormat
-from calm_jax.core.chips import peak_flops
 from calm_jax.core.mesh import as_mesh
 from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS
 from calm_jax.io.load import load
+from calm_jax.plan.chips import peak_flops
 from calm_jax.train.config import Overrides, as_assignments, load_config
 
 Numbers = int | Sequence[int]

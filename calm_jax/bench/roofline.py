@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from calm_jax.bench.timing import compare
-from calm_jax.core.chips import peak_bandwidth
 from calm_jax.core.types import compute_dtype
+from calm_jax.plan.chips import peak_bandwidth
 
 # The side of a square product, and the bytes to read, which must be far more than any cache holds.
 _ON_CPU, _ELSEWHERE = (2048, 2**29), (8192, 2**32)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from calm_jax.core.chips import chip_of
 from calm_jax.errors import InputError
 
 # From the slowest links to the fastest. `slices` follows from the devices.
 MESH_AXES = ("slices", "data", "fsdp", "tensor")
+
+_GENERATIONS = {"V": 7, "T": 7, "A": 8, "L": 8, "H": 9, "B": 10}  # by the letter of a GPU's name
 
 
 def read_mesh(spec: str | None) -> dict[str, int]:
@@ -79,9 +81,15 @@ def is_attached(device: Any) -> bool:
 def cuda_generation(device: Any) -> int:
     """The major compute capability: 8 for Ampere, 9 for Hopper, and 0 if it is not NVIDIA's."""
     if not hasattr(device, "compute_capability"):
-        return chip.generation if (chip := chip_of(device.device_kind)) else 0
+        return generation_by_name(device.device_kind)
     major = str(device.compute_capability).partition(".")[0]
     return int(major) if major.isdigit() else 0  # AMD reports a name, such as "gfx942"
+
+
+def generation_by_name(device_kind: str) -> int:
+    """`cuda_generation` of a GPU that is not attached."""
+    match = re.match(r"(?:Tesla|NVIDIA) ([A-Z])\d", device_kind)
+    return _GENERATIONS.get(match[1], 0) if match else 0
 
 
 def device_memory() -> int:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import jax
 
@@ -18,8 +18,11 @@ from calm_jax._util.config import (
     from_dict,
     unknown_key,
 )
+from calm_jax._util.overrides import Changes, assign, read_overrides
+from calm_jax._util.overrides import Overrides as Overrides
 from calm_jax._util.paths import Path, as_path, is_file, several
-from calm_jax._util.yaml_files import parse_yaml, read_yaml
+from calm_jax._util.types import JsonObject
+from calm_jax._util.yaml_files import read_yaml
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS, LogitHeadConfig
 from calm_jax.layers.config import BackboneConfig
@@ -76,9 +79,6 @@ class TrainConfig(Config):
         return every is not None and (step % every == 0 or step == self.steps)
 
 
-Overrides: TypeAlias = Mapping[str, Any] | Sequence[str]  # the latter as KEY=VALUE
-
-
 def as_assignments(overrides: Overrides | None) -> list[str]:
     """JSON is YAML too."""
     if not isinstance(overrides, Mapping):
@@ -121,7 +121,7 @@ def preset_of(name: str) -> str | None:
 
 def load_config(
     name: str,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     defaults: Mapping[str, Any] | None = None,
     model: Config | None = None,
@@ -138,12 +138,13 @@ def load_config(
         edition: Of the presets. By default today's.
     """
     edition = edition or EDITION
+    changes = read_overrides(overrides)
 
     def resolve(edition: int) -> TrainConfig:
         before = _read(name, model, edition)
-        raw = _overridden(before, overrides)
+        raw = _overridden(before, changes)
         if edition == EDITION:
-            raw = _keeping_code_size(before, raw, overrides, autoencoder)
+            raw = _keeping_code_size(before, raw, changes, autoencoder)
         config = from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
         if isinstance(config.model, CalmConfig):
             config.model.check_head(autoencoder)
@@ -166,12 +167,12 @@ def load_config(
 def _keeping_code_size(
     before: dict[str, Any],
     raw: dict[str, Any],
-    overrides: Sequence[str],
+    changes: Changes,
     autoencoder: AutoencoderConfig | None,
 ) -> dict[str, Any]:
     """Where each token has a code of its own, the latent grows with K unless its size is given."""
     old, new = flatten(before), flatten(raw)
-    given = {override.partition("=")[0].strip().removeprefix("model.") for override in overrides}
+    given = {key.removeprefix("model.") for key in changes}
     if "block_size" not in given or "latent_size" in given:
         return raw
     if autoencoder and autoencoder.per_token and new.get("model.kind") == CalmConfig.kind:
@@ -196,12 +197,12 @@ def decaying_to_the_end(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(config, optimizer=optimizer)
 
 
-def given_keys(name: str, overrides: Sequence[str], config: TrainConfig) -> set[str]:
+def given_keys(name: str, overrides: Overrides, config: TrainConfig) -> set[str]:
     """Those that the user wrote, in a file or as overrides, and that do not come from a preset."""
     return set(flatten(_overridden(_merge(_kinds(config.to_dict()), _own_keys(name)), overrides)))
 
 
-def laid_over(config: TrainConfig, name: str, overrides: Sequence[str]) -> TrainConfig:
+def laid_over(config: TrainConfig, name: str, overrides: Overrides) -> TrainConfig:
     """`config`, changed by the `given_keys` alone."""
     return from_dict(TrainConfig, _overridden(_merge(config.to_dict(), _own_keys(name)), overrides))
 
@@ -212,16 +213,11 @@ def _own_keys(name: str) -> dict[str, Any]:
     return {key: value for key, value in _read_file(name).items() if key != "base"}
 
 
-def _overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def _overridden(raw: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     head_keys = set[str]()
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals:
-            raise InputError(f"Cannot read {override!r}. An override is key=value, as in lr=1e-3.")
-        *groups, last = _full_key(key.strip(), raw).split(".")
-        change = {last: value if last == "valid_prompt" else parse_yaml(value, override)}
-        for group in reversed(groups):
-            change = {group: change}
+    for key, value in read_overrides(overrides).items():
+        change: JsonObject = {}
+        assign(change, _full_key(key, raw), value)
         raw = _merge(raw, change)
         head_keys |= {name for name in flatten(change) if name.startswith("model.head.")}
     dropped = sorted(head_keys - flatten(raw).keys())

@@ -11,12 +11,12 @@ from jax.sharding import Mesh
 
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import progress, quiet, stderr
-from calm_jax.core.chips import peak_flops
 from calm_jax.core.hosts import is_leader, on_leader
 from calm_jax.data.evaluation import from_corpus
 from calm_jax.data.shards import Mixture
 from calm_jax.eval.windows import EvalSettings
 from calm_jax.io.run import EVENTS, VALIDATION
+from calm_jax.plan.chips import peak_flops
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.metrics import MetricsLog
 from calm_jax.train.tasks import TrainingTask

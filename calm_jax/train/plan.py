@@ -14,13 +14,13 @@ from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, AxisType
 
-from calm_jax.core.chips import Topology
 from calm_jax.core.mesh import make_mesh, mesh_shape
 from calm_jax.core.trees import count_elements
 from calm_jax.errors import InputError
 from calm_jax.io.stored import abstract_model
 from calm_jax.kernels import dispatch
 from calm_jax.models import AutoencoderConfig
+from calm_jax.plan.chips import Topology
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig, autoencoder_preset, load_config
 from calm_jax.train.cost import step_flops

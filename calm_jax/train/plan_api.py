@@ -9,10 +9,10 @@ from calm_jax._util.paths import PathLike, as_path, is_folder, several
 from calm_jax._util.results import LooseResult
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
-from calm_jax.core.chips import Topology
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
-from calm_jax.eval.cache_plan import plan_cache, stored_backbone
+from calm_jax.plan.cache import plan_cache, stored_backbone
+from calm_jax.plan.chips import Topology
 from calm_jax.text import hub
 from calm_jax.train.config import Overrides, as_assignments, load_config, presets
 from calm_jax.train.plan import Planner, assumed_autoencoder

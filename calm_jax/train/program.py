@@ -12,14 +12,14 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from calm_jax.cache.size import show_bytes
-from calm_jax.core.chips import chip_of
 from calm_jax.core.hosts import on_every_host
 from calm_jax.core.mesh import device_memory, is_attached
 from calm_jax.core.sharding import shardings, shards, spec
 from calm_jax.errors import InputError
 from calm_jax.kernels import dispatch
+from calm_jax.plan.chips import chip_of
+from calm_jax.plan.memory import Share
 from calm_jax.train.config import TrainConfig
-from calm_jax.train.memory import Share
 from calm_jax.train.step import TrainState, init_state, train_step
 from calm_jax.train.tasks import TrainingTask
 

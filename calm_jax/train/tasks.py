@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax.core.random import by_row
 from calm_jax.decode import generate
-from calm_jax.eval import flops, windows
+from calm_jax.eval import windows
 from calm_jax.eval.language_model import evaluate_language_model
 from calm_jax.eval.perplexity import evaluate_perplexity
 from calm_jax.eval.reconstruction import evaluate_autoencoder
@@ -27,10 +27,10 @@ from calm_jax.models import (
     TransformerConfig,
 )
 from calm_jax.models.base import require_whole_blocks, require_window
+from calm_jax.plan import flops, memory
 from calm_jax.text.packing import Packing
 from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
-from calm_jax.train import memory
 
 
 class Loss(NamedTuple):

@@ -15,12 +15,12 @@ from calm_jax.bench.models import random_weights
 from calm_jax.compress import calibration
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.errors import InputError
-from calm_jax.eval.flops import calm_drawing_flops
 from calm_jax.io.run import read_run
 from calm_jax.io.stored import Stored
 from calm_jax.models import first_token
 from calm_jax.models.convert import with_token_model
 from calm_jax.models.decoding import ready_for_decoding
+from calm_jax.plan.flops import calm_drawing_flops
 from calm_jax.sweep.learning import rivals
 from calm_jax.train.config import load_config
 from calm_jax.train.cost import step_flops

@@ -22,11 +22,11 @@ from benchmarks.chips import (
     on,
 )
 from calm_jax import AutoencoderConfig, CacheFormat, energy_loss, preset
-from calm_jax.core.chips import CHIPS, Topology
 from calm_jax.decode.sampler import Sampler
 from calm_jax.eval.language_model import window_sums
 from calm_jax.io.stored import abstract_model
 from calm_jax.kernels import graphs
+from calm_jax.plan.chips import CHIPS, Topology
 from calm_jax.train import program
 from calm_jax.train.plan import Planner, compiled_bytes
 

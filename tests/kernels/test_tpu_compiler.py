@@ -9,8 +9,8 @@ import jax
 import pytest
 
 from calm_jax import AutoencoderConfig, energy_loss
-from calm_jax.core.chips import Topology
 from calm_jax.core.mesh import make_mesh
+from calm_jax.plan.chips import Topology
 from calm_jax.train.config import load_config
 from calm_jax.train.plan import Planner, _tpu_devices, compiled_bytes
 

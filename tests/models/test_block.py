@@ -15,9 +15,9 @@ import calm_jax
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.signals import Observer
-from calm_jax.eval import flops
 from calm_jax.io.run import read_run
 from calm_jax.models.convert import with_token_model
+from calm_jax.plan import flops
 
 TOKENS = np.random.default_rng(0).integers(96, size=(2, 16))
 SMALL = "width=32", "feed_forward=48", "layers=1", "window=64", "warmup=10"

@@ -12,9 +12,9 @@ from scipy import special, stats
 
 import calm_jax
 from calm_jax.bench.models import random_weights
-from calm_jax.eval.flops import calm_drawing_flops
 from calm_jax.heads import LogitHead, LogitHeadConfig
 from calm_jax.io.stored import Stored
+from calm_jax.plan.flops import calm_drawing_flops
 from calm_jax.sweep.grid import read_cells
 from calm_jax.train.config import load_config
 

@@ -8,8 +8,8 @@ from helpers import random_calm, relative_error
 from calm_jax import AutoencoderConfig, Calm, InputError
 from calm_jax.cache import Branches
 from calm_jax.core.trees import count_elements, named_arrays
-from calm_jax.eval.flops import autoencoder_flops, calm_training_flops
 from calm_jax.io.stored import abstract_model
+from calm_jax.plan.flops import autoencoder_flops, calm_training_flops
 from calm_jax.train.config import load_config
 
 TOKENS = np.random.default_rng(0).integers(99, size=(3, 24))

@@ -14,9 +14,9 @@ from helpers import SMALL_AUTOENCODER, SMALL_CALM, losses, python, reference, wr
 
 import calm_jax
 from calm_jax._store.locks import exclusive
-from calm_jax.core.chips import CHIPS, Chip
 from calm_jax.core.trees import named_arrays
 from calm_jax.io.run import read_run
+from calm_jax.plan.chips import CHIPS, Chip
 from calm_jax.train.metrics import read_metrics
 from calm_jax.train.tasks import AutoencoderTask
 

@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from calm_jax.core.mesh import generation_by_name
 from calm_jax.errors import InputError
 
 GIB = 2**30
@@ -14,9 +15,13 @@ class Chip(NamedTuple):
     device_kind: str  # a pattern for what JAX calls it
     flops: float  # dense, a second, in the dtype that it computes in by default
     memory: int
-    generation: int = 0  # NVIDIA's major compute capability
     cores_in_name: int = 1  # v4-8 is 8 cores on 4 chips
     bandwidth: float = 0  # of its memory, in bytes a second
+
+    @property
+    def generation(self) -> int:
+        """NVIDIA's major compute capability, or 0."""
+        return generation_by_name(self.device_kind)
 
     @property
     def dtype(self) -> str:
@@ -38,14 +43,14 @@ CHIPS = {
     "v5p": Chip("TPU v5p?$", 459e12, 95 * GIB, cores_in_name=2),
     "v6e": Chip("TPU v6", 918e12, 32 * GIB),
     "tpu7x": Chip("TPU ?7x", 2307e12 / 2, 96 * GIB),  # half a chip, which is one device to JAX
-    "t4": Chip("Tesla T4", 8.1e12, 15 * GIB, 7, bandwidth=320e9),
-    "v100": Chip("Tesla V100", 15.7e12, 16 * GIB, 7, bandwidth=900e9),
-    "l4": Chip("NVIDIA L4$", 121e12, 22 * GIB, 8, bandwidth=300e9),
-    "a100-40gb": Chip("NVIDIA A100.*40GB", 312e12, 40 * GIB, 8, bandwidth=1555e9),
-    "a100": Chip("NVIDIA A100", 312e12, 80 * GIB, 8, bandwidth=2039e9),
-    "h100": Chip("NVIDIA H100 80GB HBM3", 989e12, 80 * GIB, 9, bandwidth=3350e9),
-    "h200": Chip("NVIDIA H200$", 989e12, 140 * GIB, 9, bandwidth=4800e9),
-    "b200": Chip("NVIDIA B200", 2250e12, 179 * GIB, 10, bandwidth=8000e9),
+    "t4": Chip("Tesla T4", 8.1e12, 15 * GIB, bandwidth=320e9),
+    "v100": Chip("Tesla V100", 15.7e12, 16 * GIB, bandwidth=900e9),
+    "l4": Chip("NVIDIA L4$", 121e12, 22 * GIB, bandwidth=300e9),
+    "a100-40gb": Chip("NVIDIA A100.*40GB", 312e12, 40 * GIB, bandwidth=1555e9),
+    "a100": Chip("NVIDIA A100", 312e12, 80 * GIB, bandwidth=2039e9),
+    "h100": Chip("NVIDIA H100 80GB HBM3", 989e12, 80 * GIB, bandwidth=3350e9),
+    "h200": Chip("NVIDIA H200$", 989e12, 140 * GIB, bandwidth=4800e9),
+    "b200": Chip("NVIDIA B200", 2250e12, 179 * GIB, bandwidth=8000e9),
 }
 
 

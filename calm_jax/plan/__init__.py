@@ -1,0 +1,1 @@
+"""Estimates from configs alone: FLOPs, memory, and what the chips offer."""
