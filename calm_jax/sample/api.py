@@ -19,6 +19,7 @@ from calm_jax.sample.bank import BankJob
 from calm_jax.sample.options import EngineOptions, ServerOptions
 from calm_jax.sample.requests import Asking
 from calm_jax.sample.verifiers import open_verifier
+from calm_jax.settings.tasks import Prompting, Style
 from calm_jax.text.chat import Chat
 from calm_jax.text.thinking import THINKING_TOKENS
 from calm_jax.text.tokenizer import recommended_sampling
@@ -38,7 +39,7 @@ def draw_bank(
     questions: int | None = None,
     shard: tuple[int, int] = (0, 1),
     system: str | None = None,
-    style: str = "direct",
+    style: Style = "direct",
     shots: int | None = None,
     examples: PathLike | None = None,
     template: PathLike | None = None,
@@ -153,16 +154,18 @@ def draw_bank(
         return open_task(
             task,
             questions,
+            Prompting(
+                style=style,
+                shots=shots,
+                examples=examples,
+                grader=grader,
+                encoding=encoding,
+                columns=columns,
+                template=template,
+            ),
             seed=task_seed,
-            style=style,
-            shots=shots,
-            examples=examples,
-            grader=grader,
-            encoding=encoding,
-            columns=columns,
-            template=template,
             stop=several(stop),
-            for_chat=chat and (not begun or "for_chat" in begun),  # or it keeps its first prompts
+            for_chat=chat,
             sampled=is_sampled,
         )
 

@@ -62,9 +62,8 @@ class Decoding:
         texts = [task.prompt(question) for question in task.questions]
         chat = self.chat
         encoded = [tokenizer.encode_chat(t, chat) if chat else tokenizer.encode(t) for t in texts]
-        is_old_chat = bool(chat) and not task.for_chat  # as the first release put it
         opens = bool(opened_by(texts[0]))
-        may_think = not is_old_chat and bool(chat or opens or tokenizer.thinking_mark)
+        may_think = bool(chat or opens or tokenizer.thinking_mark)
         limit = self.max_new_tokens or task.max_new_tokens
         if not self.max_new_tokens and (task.for_chat or opens or task.asks_for_form or thinks):
             if chat:
@@ -81,7 +80,7 @@ class Decoding:
             limit,
             stop=task.stop,
             stop_early=not may_think,
-            thinks=not is_old_chat,
+            thinks=True,
             thinking_budget=self.thinking_budget,
             truncate=self.truncate,
             agreement_draws=self.agreement_draws,

@@ -11,6 +11,7 @@ from calm_jax.cache.size import parse_bytes
 from calm_jax.compress.methods import METHODS
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
+from calm_jax.settings.tasks import Prompting, Style
 from calm_jax.text.chat import Chat
 
 MODES = {"attempts": "Fixed attempts", "resources": "Fixed resources"}
@@ -66,20 +67,22 @@ class Settings(Config):
         return Chat(system_prompt=self.system_prompt, thinking=self.thinking) if is_chat else None
 
     def open_task(
-        self, extra: int = 0, edition: int | None = None, style: str | None = None
+        self, extra: int = 0, edition: int | None = None, style: Style | None = None
     ) -> Task:
         """The tuning questions, the reported ones, and then `extra` more."""
         return open_task(
             self.task,
             self.tuning_questions + self.questions + extra,
+            Prompting(
+                style=style or self.style,
+                shots=self.shots,
+                examples=self.examples,
+                grader=self.grader,
+                encoding=self.encoding,
+                template=self.template,
+            ),
             seed=self.seed,
-            style=style or self.style,
-            shots=self.shots,
-            examples=self.examples,
-            grader=self.grader,
-            encoding=self.encoding,
-            template=self.template,
-            for_chat=bool(self.chat_options()) and edition != 1,
+            for_chat=bool(self.chat_options()),
             sampled=self.sampled,
         )
 

@@ -8,17 +8,18 @@ from calm_jax.answers.banks.writer import attempt_row, write_bank
 from calm_jax.answers.tasks.generated import GENERATORS
 from calm_jax.answers.tasks.task import open_task
 from calm_jax.errors import InputError
+from calm_jax.settings.tasks import Prompting
 
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_generated_questions_are_stable_and_different(name):
-    task = open_task(name, 500, shots=32)
-    assert open_task(name, 7, shots=0).questions == task.questions[:7]
+    task = open_task(name, 500, Prompting(shots=32))
+    assert open_task(name, 7, Prompting(shots=0)).questions == task.questions[:7]
     assert open_task(name, 7, seed=1).questions[0].text != task.questions[0].text
     everything = task.questions + task.examples
     assert len({q.text for q in everything}) == len({q.id for q in everything}) == 532
     for style in "direct", "steps":
-        task = open_task(name, 50, style=style)
+        task = open_task(name, 50, Prompting(style=style))
         for question in task.questions:
             assert task.grade(question, reply := task.completion(question)).correct
             assert task.stop[0] not in reply
@@ -55,11 +56,11 @@ def test_prompts_from_a_file(tmp_path):
         ("quiz-0", "2"),
         ("quiz-1", "0.5"),
     ]
-    task = open_task(file, shots=1)
+    task = open_task(file, prompting=Prompting(shots=1))
     (question,) = task.questions
     assert task.prompt(question) == "Question: Half?\nAnswer: 0.5\n\nQuestion: 1+1?\nAnswer:"
     assert task.stop == ("\n",)
-    task = open_task(file, shots=1, style="steps")
+    task = open_task(file, prompting=Prompting(shots=1, style="steps"))
     assert task.prompt(question) == (
         "Question: Half?\nAnswer: Let's think step by step. Halve.\n#### 0.5\n\n"
         "Question: 1+1?\nAnswer: Let's think step by step."
@@ -94,7 +95,11 @@ def test_a_gold_that_is_one_choices_index_and_anothers_text(tmp_path, choices):
         ("question,gold\nOne, or two?,1\n", {}, "needs quotes"),
         ("question,gold,grader\nQ,1,os:system\n", {}, "no grader 'os:system'"),
         ("question,gold\nQ,1\n", {"questions": 2}, "has 1 questions"),
-        ("question,gold\nQ,1\nR,2\n", {"shots": 1, "style": "steps"}, "'solution' column"),
+        (
+            "question,gold\nQ,1\nR,2\n",
+            {"prompting": Prompting(shots=1, style="steps")},
+            "'solution' column",
+        ),
         ("", {}, "no questions"),
     ],
 )
@@ -107,8 +112,7 @@ def test_bad_tasks(tmp_path, content, options, cause):
 def test_gsm8k_from_a_file():
     task = open_task(
         shared("data/gsm8k/test.jsonl"),
-        style="steps",
-        examples=shared("data/gsm8k/train-200.jsonl"),
+        prompting=Prompting(style="steps", examples=shared("data/gsm8k/train-200.jsonl")),
     )
     assert (len(task.questions), len(task.examples), task.questions[0].gold) == (1319, 4, "18")
     assert {q.grader for q in task.questions} == {"number"}

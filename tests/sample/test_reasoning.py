@@ -13,6 +13,7 @@ import tokenizers
 import calm_jax
 from calm_jax import InputError, Tokenizer
 from calm_jax.answers.tasks.task import open_task
+from calm_jax.settings.tasks import Prompting
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}<reply>"
@@ -142,7 +143,7 @@ def test_a_template_file_replaces_the_frame(task, tmp_path):
     (template := tmp_path / "prompt.txt").write_bytes(
         b"\xef\xbb\xbfSolve {question} in \\boxed{}.\r\n"
     )
-    opened = open_task(task, template=template)
+    opened = open_task(task, prompting=Prompting(template=template))
     assert opened.prompt(opened.questions[0]) == "Solve How many? in \\boxed{}."
     template.write_text("No place")
     with pytest.raises(InputError, match=r"no \{question\}"):

@@ -19,6 +19,7 @@ from calm_jax.answers.tasks.task import open_task
 from calm_jax.cache import ExactCache
 from calm_jax.sample.drawing import Decoding, draw_attempts
 from calm_jax.sample.judge import Judge
+from calm_jax.settings.tasks import Prompting
 
 QUESTIONS = ["w5 w6 w7", "w8", "w9 w10 w11 w12 w13 w14", "w8", "w15 w16"]
 
@@ -152,7 +153,7 @@ class Guesser:
 
 def guess(tmp_path, attempts, on_row, **options):
     (tmp_path / "quiz.csv").write_text("question,gold\n3+4?,7\n1+1?,2\n")
-    task = open_task(tmp_path / "quiz.csv", shots=1)
+    task = open_task(tmp_path / "quiz.csv", prompting=Prompting(shots=1))
     prompts = Decoding().prompts(Guesser(), BYTES, task)
     return draw_attempts(prompts, task, Decoding(), attempts, on_row, system="m", **options)
 

@@ -34,8 +34,15 @@ def test_a_run_resumes_by_the_command_that_began_it(calm, name):
     assert found == pytest.approx(EXPECTED["losses"][name], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", EXPECTED["sample"])
-def test_a_bank_resumes_with_its_first_prompts_and_lengths(calm, name):
+def test_a_chat_bank_scores_and_does_not_grow(calm):
+    before = Path("chat.jsonl").read_bytes()
+    assert len(calm("score", "chat.jsonl")["systems"]) == 1
+    assert "chat" in calm.run(*EXPECTED["sample"]["chat.jsonl"].split(), "--attempts", 2)
+    assert Path("chat.jsonl").read_bytes() == before
+
+
+def test_a_bank_resumes_with_its_first_prompts_and_lengths(calm):
+    name = "plain.jsonl"
     calm(*EXPECTED["sample"][name].split(), "--attempts", 2)
     rows = map(json.loads, Path(name).read_text().splitlines())
     found = [[row["question_id"], row["attempt"], row["tokens"]] for row in rows]

@@ -138,9 +138,10 @@ def fetched(tmp_path, monkeypatch):
 OPEN = """
 import json, sys
 from calm_jax.answers.tasks.task import open_task
+from calm_jax.settings.tasks import Prompting
 found = []
 for name, reply, columns in json.loads(sys.argv[1]):
-    task = open_task(name, columns=columns, for_chat=True)
+    task = open_task(name, None, Prompting(columns=columns), for_chat=True)
     [q] = task.questions
     found.append([task.prompt(q), task.grade(q, reply).correct, task.grade(q, "A. 1").correct])
 print(json.dumps(found))

@@ -6,8 +6,8 @@ import hashlib
 import itertools
 import json
 import random
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from calm_jax._util.paths import PathLike, as_path, is_file
 from calm_jax.answers.tasks import frames
@@ -18,13 +18,15 @@ from calm_jax.answers.tasks.grading import Grade, Grader, grade, open_grader
 from calm_jax.answers.tasks.questions import Question, Questions, read_questions
 from calm_jax.answers.tasks.votes import Ballots
 from calm_jax.errors import InputError
+from calm_jax.settings.tasks import Prompting
 from calm_jax.text.hub_datasets import PREFIX, downloaded
 
 TASKS = (*GENERATORS, *DATASETS)
-STYLES = ("direct", "steps")
 MAX_SHOTS = 32
 
-_DEFAULT_QUESTIONS, _DEFAULT_SHOTS = 100, 4
+_DEFAULT_QUESTIONS = 100
+_DEFAULT_SHOTS = 4
+_PLAIN = Prompting()
 _THINK = "Let's think step by step."
 
 
@@ -126,94 +128,133 @@ class Task:
 def open_task(
     task: PathLike,
     questions: int | None = None,
+    prompting: Prompting = _PLAIN,
     *,
     seed: int = 0,
-    style: str = "direct",
-    shots: int | None = None,
-    examples: PathLike | None = None,
-    grader: str | None = None,
-    encoding: str = "utf-8",
-    columns: Mapping[str, str] | None = None,
-    template: PathLike | None = None,
     stop: Sequence[str] = (),
     for_chat: bool = False,
     sampled: bool = False,
 ) -> Task:
     """That many `questions` of one of `TASKS`, of a data set on Hugging Face, or of a file.
 
-    `seed` chooses generated questions, and the `shots` examples from the file `examples`. Without
-    that file, a task's own file gives up its last questions as examples. With `sampled`, the
-    questions are in an order that `seed` chooses, so that a few of them are of every subject.
+    `seed` chooses generated questions, and the examples from a file of them. Without such a file,
+    a task's own file gives up its last questions as examples. With `sampled`, the questions are in
+    an order that `seed` chooses, so that a few of them are of every subject.
 
-    >>> task = open_task("addition", 2, shots=1)
+    >>> task = open_task("addition", 2, Prompting(shots=1))
     >>> task.prompt(task.questions[0]).count("Question: What is")
     2
     """
-    name = str(task)
-    if name != "gsm8k" and is_file(as_path(name)):
-        dataset = None
-    else:
-        name = dataset_name(name) or name
-        dataset = DATASETS.get(name, Dataset(name, {}) if name.startswith(PREFIX) else None)
-    frame = frames.read_template(template, encoding) if template else None
-    if style not in STYLES:
-        raise InputError(f"A prompt's style is {' or '.join(STYLES)}, not {style}.")
-    if shots is None:
-        has_own = name in (*GENERATORS, "gsm8k") and not template
-        shots = _DEFAULT_SHOTS if has_own or examples else 0
+    source = _find(str(task))
+    template = None
+    if prompting.template:
+        template = frames.read_template(prompting.template, prompting.encoding)
+    shots = _count_shots(source, prompting)
     if not 0 <= shots <= MAX_SHOTS or (questions is not None and questions < 1):
         raise InputError(f"Ask for at least one question, and for 0 to {MAX_SHOTS} examples.")
-    if grader:
-        open_grader(grader)  # fails now, not after the first attempt
+    if prompting.grader:
+        open_grader(prompting.grader)  # fails now, not after the first attempt
 
-    def read(source: PathLike) -> Questions:
-        is_remote = str(source).startswith(PREFIX)
-        paths = downloaded(str(source), ("test",)) if is_remote else [as_path(source)]
-        mapping = {**(dataset.columns if dataset and is_remote else {}), **(columns or {})}
-        return read_questions(paths, name, grader, encoding, mapping)
-
-    pool: list[Question] = []
-    left_out: tuple[str, ...] = ()
-    if name in GENERATORS:
-        pool, asked = _generate(name, questions or _DEFAULT_QUESTIONS, seed)
-        if grader and ":" not in grader:
-            read_gold(golds(asked[0].gold)[0], grader)
-    elif dataset or is_file(path := as_path(name)):
-        name = name if dataset else path.name.partition(".")[0]
-        asked, left_out = read(dataset.name if dataset else path)
-        if shots and not examples and dataset and dataset.examples:
-            pool = _shuffled(read(dataset.examples).readable, seed)
-        elif shots and not examples:
-            asked, pool = asked[:-shots], asked[-shots:]
+    if source.place in GENERATORS:
+        asked, pool, left_out = _generate(source.name, questions, seed, prompting.grader)
+    else:
+        asked, pool, left_out = _read(source, prompting, shots, seed)
         if sampled:
             asked = _shuffled(asked, seed)
-    else:
-        raise InputError(
-            f"The task {name} is neither a file nor one of {', '.join(TASKS)}, nor hf:OWNER/NAME."
-        )
-    if examples:
+    if prompting.examples:
         texts = {question.text for question in asked}
-        pool = _shuffled([q for q in read(examples).readable if q.text not in texts], seed)
+        others = source.read(prompting.examples, prompting).readable
+        pool = _shuffled([other for other in others if other.text not in texts], seed)
+
     if len(pool) < shots:
         raise InputError(f"There are {len(pool)} examples apart from the questions. Ask for fewer.")
     if len(asked) < (questions or 1):
         raise InputError(
-            f"{name} has {len(asked):,} questions besides its examples. Ask for fewer."
+            f"{source.name} has {len(asked):,} questions besides its examples. Ask for fewer."
         )
-    if style == "steps" and not all(shot.solution for shot in pool[:shots]):
+    if prompting.style == "steps" and not all(shot.solution for shot in pool[:shots]):
         raise InputError("Step-by-step examples need a 'solution' column. Add it, or use none.")
+
     # Examples show the form themselves. A plain model may have trained on the bare frame.
-    asks = not frame and not shots and (for_chat or (bool(dataset) and name != "gsm8k"))
-    parts = tuple(asked[:questions]), tuple(pool[:shots]), style, grader
-    return Task(name, *parts, frame, tuple(stop), for_chat, asks, left_out)
+    needs_form = for_chat or (source.dataset is not None and source.name != "gsm8k")
+    return Task(
+        name=source.name,
+        questions=tuple(asked[:questions]),
+        examples=tuple(pool[:shots]),
+        style=prompting.style,
+        grader=prompting.grader,
+        template=template,
+        own_stop=tuple(stop),
+        for_chat=for_chat,
+        asks_for_form=needs_form and not template and not shots,
+        left_out=left_out,
+    )
 
 
-def _generate(name: str, count: int, seed: int) -> tuple[list[Question], list[Question]]:
+class _Source(NamedTuple):
+    name: str
+    place: str  # a file, or hf:…
+    dataset: Dataset | None = None
+
+    def read(self, place: PathLike, prompting: Prompting) -> Questions:
+        columns = dict(prompting.columns or {})
+        if str(place).startswith(PREFIX):
+            paths = downloaded(str(place), ("test",))
+            if self.dataset:
+                columns = self.dataset.columns | columns
+        else:
+            paths = [as_path(place)]
+        return read_questions(paths, self.name, prompting.grader, prompting.encoding, columns)
+
+
+class _Found(NamedTuple):
+    asked: list[Question]
+    pool: list[Question]  # for examples
+    left_out: tuple[str, ...] = ()
+
+
+def _find(name: str) -> _Source:
+    if name in GENERATORS:
+        return _Source(name, name)
+    if name != "gsm8k" and is_file(as_path(name)):
+        return _Source(as_path(name).name.partition(".")[0], name)
+    name = dataset_name(name) or name
+    if name in DATASETS:
+        return _Source(name, DATASETS[name].name, DATASETS[name])
+    if name.startswith(PREFIX):
+        return _Source(name, name, Dataset(name, {}))
+    raise InputError(
+        f"The task {name} is neither a file nor one of {', '.join(TASKS)}, nor hf:OWNER/NAME."
+    )
+
+
+def _count_shots(source: _Source, prompting: Prompting) -> int:
+    if prompting.shots is not None:
+        return prompting.shots
+    has_own = source.place in GENERATORS or source.dataset is DATASETS["gsm8k"]
+    return _DEFAULT_SHOTS if prompting.examples or (has_own and not prompting.template) else 0
+
+
+def _read(source: _Source, prompting: Prompting, shots: int, seed: int) -> _Found:
+    asked, left_out = source.read(source.place, prompting)
+    if not shots or prompting.examples:
+        return _Found(asked, [], left_out)
+    if source.dataset and source.dataset.examples:
+        pool = source.read(source.dataset.examples, prompting).readable
+        return _Found(asked, _shuffled(pool, seed), left_out)
+    return _Found(asked[:-shots], asked[-shots:], left_out)
+
+
+def _generate(name: str, questions: int | None, seed: int, grader: str | None) -> _Found:
     """Room is kept for the most examples, so that their number does not change the questions."""
-    if count > (limit := GENERATORS[name].limit):
+    count = questions or _DEFAULT_QUESTIONS
+    limit = GENERATORS[name].limit
+    if count > limit:
         raise InputError(f"{name} has {limit:,} questions. Ask for fewer.")
     drawn = list(itertools.islice(generate_questions(name, seed), MAX_SHOTS + count))
-    return drawn[:MAX_SHOTS], drawn[MAX_SHOTS:]
+    if grader and ":" not in grader:
+        read_gold(golds(drawn[MAX_SHOTS].gold)[0], grader)
+    return _Found(asked=drawn[MAX_SHOTS:], pool=drawn[:MAX_SHOTS])
 
 
 def _shuffled(questions: list[Question], seed: int) -> list[Question]:
