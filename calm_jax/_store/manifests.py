@@ -1,11 +1,11 @@
 """The JSON files that mark a folder as ours, give its format's version, and show damage."""
 
-import hashlib
 import json
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
+from calm_jax._store.digests import digest_of
 from calm_jax._store.storage import read_json, write_atomically
 from calm_jax._util.config import flatten
 from calm_jax._util.paths import Path, is_file
@@ -56,7 +56,7 @@ class Manifest(NamedTuple):
 
 
 def file_sums(files: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in files.items()}
+    return {name: digest_of(content, 16) for name, content in files.items()}
 
 
 def _value_sums(content: Mapping[str, Any]) -> dict[str, int]:

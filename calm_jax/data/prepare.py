@@ -7,12 +7,12 @@ done, so that workers can share the parts and an interrupted one loses only the 
 import collections
 import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from calm_jax._store.digests import json_digest
 from calm_jax._store.locks import exclusive
 from calm_jax._store.manifests import file_sums
 from calm_jax._store.storage import (
@@ -136,7 +136,7 @@ def prepare(
 
 
 def _digest(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    return json_digest(facts)
 
 
 def _plan(

@@ -6,7 +6,6 @@ A flat file needs no index, so any window is one ranged read, whatever the windo
 import bisect
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import math
 import re
@@ -15,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from calm_jax._store.digests import digest_of, running_digest
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import durable, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path, file_sizes
@@ -42,7 +42,7 @@ class ShardWriter(contextlib.ExitStack):
         super().__init__()
         self._folder, self._prefix = folder, prefix
         self._shards: list[dict[str, Any]] = []
-        self._digest = hashlib.sha256()
+        self._digest = running_digest()
         self.documents = self.tokens = 0
 
     def write(self, tokens: np.ndarray, *, ends_document: bool) -> None:
@@ -72,7 +72,7 @@ def merge_splits(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "documents": sum(part["documents"] for part in parts),
         "tokens": sum(part["tokens"] for part in parts),
-        "sha256": hashlib.sha256("".join(part["sha256"] for part in parts).encode()).hexdigest(),
+        "sha256": digest_of("".join(part["sha256"] for part in parts)),
         "shards": [shard for part in parts for shard in part["shards"]],
     }
 

@@ -2,13 +2,13 @@
 
 import collections
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from calm_jax._store.digests import digest_of
 from calm_jax.decode.batch import Attempt, Interruption
 from calm_jax.decode.loop import LoopRules
 from calm_jax.decode.sampler import Sampler
@@ -27,7 +27,7 @@ class EncodedPrompt(NamedTuple):
 
     def key(self, seed: int, number: int) -> np.ndarray:
         """Two words. Stored banks depend on this formula."""
-        digest = hashlib.sha256(f"{seed} {number} {self.ids}".encode()).digest()
+        digest = bytes.fromhex(digest_of(f"{seed} {number} {self.ids}"))
         return np.frombuffer(digest[:8], "<u4")
 
 

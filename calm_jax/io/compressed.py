@@ -1,6 +1,5 @@
 """The folder that `compress_model` and `save` write: safetensors, and a manifest."""
 
-import hashlib
 import json
 from collections.abc import Collection
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from calm_jax._store.digests import digest_of, json_digest
 from calm_jax._store.manifests import Manifest, file_sums
 from calm_jax._store.storage import read_json, write_atomically
 from calm_jax._util.paths import Path, is_file
@@ -90,7 +90,7 @@ def _write(
         "model": stored.config.to_dict(),
         "autoencoder": stored.autoencoder and stored.autoencoder.to_dict(),
         "window": stored.window,
-        "tensors": {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()},
+        "tensors": {"bytes": len(content), "sha256": digest_of(content)},
         "tokenizer_sha256": _file_digest(out / FILE_NAME),
         **layout,
     }
@@ -99,11 +99,11 @@ def _write(
 
 
 def _digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    return json_digest(manifest, sort_keys=True)
 
 
 def _file_digest(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if is_file(path) else None
+    return digest_of(path.read_bytes()) if is_file(path) else None
 
 
 def read(folder: Path) -> Stored:
@@ -150,6 +150,6 @@ def _checked_tensors(path: Path, expected: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"{path} is cut off, at {len(content):,} of {expected['bytes']:,} bytes. {_REMEDY}"
         )
-    if hashlib.sha256(content).hexdigest() != expected["sha256"]:
+    if digest_of(content) != expected["sha256"]:
         raise InputError(f"{path} is damaged: its checksum is wrong. {_REMEDY}")
     return parse_safetensors(content, path)

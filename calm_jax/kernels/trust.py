@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import statistics
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 
 from calm_jax import __version__
+from calm_jax._store.digests import digest_of
 from calm_jax._store.storage import make_folder, write_atomically
 from calm_jax._util.paths import Path, cache_folder
 from calm_jax._util.progress import stderr, warn
@@ -143,4 +143,4 @@ def _record(operation: str, implementation: str, facts: dict[str, Any]) -> Path:
     device = jax.local_devices()[0]
     versions = device.device_kind, device.client.platform_version, jax.__version__, __version__
     key = repr((operation, implementation, sorted(facts.items()), versions))
-    return cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    return cache_folder() / "kernels" / f"{digest_of(key, 16)}.json"

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import jinja2
 import numpy as np
 from jax.sharding import Mesh
 
+from calm_jax._store.digests import running_digest
 from calm_jax._util.paths import Path
 from calm_jax.answers.banks.verifier import Verifier
 from calm_jax.answers.banks.writer import begun_with
@@ -171,7 +171,7 @@ def _digest(model: Any, widened: bool) -> str:
 
     If `widened`, matrices that stayed in bfloat16 count as the float32 ones that they equal.
     """
-    digest = hashlib.sha256()
+    digest = running_digest()
     for node in jax.tree.leaves(model, is_leaf=is_packed):
         if widened and isinstance(node, Bfloat16):
             node = (node if node.is_table else node.T).materialize()

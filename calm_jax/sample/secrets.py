@@ -1,12 +1,11 @@
 """Keeps a server's keys out of messages and files."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from calm_jax._store.digests import json_digest
 from calm_jax.errors import InputError
 
 KEY = "OPENAI_API_KEY"
@@ -57,7 +56,7 @@ class Secrets:
             return value
         if value in self._keys:
             return _HIDDEN
-        return "sha256:" + hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+        return "sha256:" + json_digest(value, 12)
 
 
 def _strings(value: Any, name: str = "") -> Iterator[tuple[str, str]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import queue
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from calm_jax._store.digests import digest_of
 from calm_jax._util.progress import warn
 from calm_jax.answers.banks.verifier import Verifier, verified
 from calm_jax.answers.banks.writer import attempt_row, begun_with
@@ -130,7 +130,7 @@ def _asking_for(
 
     async def work() -> None:
         for question, number in waiting:
-            digest = hashlib.sha256(f"{seed} {question.id} {number}".encode()).digest()
+            digest = bytes.fromhex(digest_of(f"{seed} {question.id} {number}"))
             own_seed = int.from_bytes(digest[:4]) >> 1
             began = time.perf_counter()
             reply: Reply | Exception

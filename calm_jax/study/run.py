@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Callable
 from typing import Any
 
-from calm_jax._store.digests import fingerprint
+from calm_jax._store.digests import digest_of, fingerprint
 from calm_jax._store.manifests import Manifest, file_sums
 from calm_jax._store.storage import held, make_folder, require_empty
 from calm_jax._util.paths import Path, is_remote
@@ -36,7 +35,7 @@ _READY = Manifest("ready.json", version=1)  # of a model that the study made
 
 
 def _digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:10]
+    return digest_of(json.dumps(parts, default=repr), 10)
 
 
 def _slug(name: str) -> str:

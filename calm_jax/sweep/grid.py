@@ -1,13 +1,13 @@
 """From a sweep's file and overrides to its cells."""
 
 import dataclasses
-import hashlib
 import itertools
 import json
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
+from calm_jax._store.digests import json_digest
 from calm_jax._util.config import Bound, Config, Count, flatten, from_dict, unknown_key
 from calm_jax._util.paths import as_path, is_file
 from calm_jax._util.yaml_files import read_yaml
@@ -72,7 +72,7 @@ class SweepCell(NamedTuple):
 
 def _digest(*recipes: RunConfig | None) -> str:
     settings = [departures(recipe.resolve()) for recipe in recipes if recipe]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]
+    return json_digest(settings, 10, sort_keys=True)
 
 
 def shipped() -> list[str]:

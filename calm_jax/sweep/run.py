@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from calm_jax._store.digests import digest_of
 from calm_jax._store.locks import exclusive
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import require_empty
@@ -103,7 +103,7 @@ class Sweep:
     @functools.cached_property
     def _text_digest(self) -> str:
         tokens = self._text(Extent(MAX_TOKENS, None)).tokens
-        return hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
+        return digest_of(tokens.tobytes(), 16)
 
     def _text(self, extent: Extent) -> Text:
         name = str(self.data.corpora[0].folder)

@@ -1,7 +1,6 @@
 """A Hugging Face tokenizer together with the special tokens that CALM relies on."""
 
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from calm_jax._store.digests import json_digest
 from calm_jax._store.storage import make_folder, read_json, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
 from calm_jax.errors import InputError
@@ -192,7 +192,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same."""
         meaning = sorted(self._inner.get_vocab().items()), self.prefix, self.eos, self.pad
-        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:12]
+        return json_digest(meaning, 12)
 
     def require_same(self, other: "Tokenizer", ours: str, theirs: str) -> None:
         if self.fingerprint != other.fingerprint:

@@ -1,7 +1,6 @@
 """Starts a run's folder, or checks that it holds the run that is being asked for."""
 
 import datetime
-import hashlib
 import importlib.metadata
 import platform
 import time
@@ -13,6 +12,7 @@ import numpy as np
 import yaml
 
 from calm_jax import __version__
+from calm_jax._store.digests import running_digest
 from calm_jax._store.manifests import file_sums
 from calm_jax._store.storage import names_in, require_empty, write_atomically
 from calm_jax._util.config import flatten, from_dict
@@ -152,7 +152,7 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any], step: int) -> list[
 def _describe(model: Any) -> dict[str, Any] | None:
     if model is None:
         return None
-    digest = hashlib.sha256()
+    digest = running_digest()
     for leaf in jax.tree.leaves(model):
         digest.update(np.asarray(leaf).tobytes())
     return {"config": model.config.to_dict(), "sha256": digest.hexdigest()}

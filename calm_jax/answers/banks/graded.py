@@ -1,10 +1,10 @@
 """Writes the attempts that were scored as one bank, each with its answer and its verdict."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
 
+from calm_jax._store.digests import digest_of
 from calm_jax._store.storage import make_folder, require_ours, write_atomically, write_csv
 from calm_jax._util.paths import Path, is_file
 from calm_jax.answers.banks.attempts import NO_ANSWER, Attempts
@@ -53,7 +53,7 @@ def _is_unchanged(path: Path) -> bool:
 
 
 def _digest(content: str) -> str:
-    return hashlib.sha256(content.encode()).hexdigest()[:12]
+    return digest_of(content, 12)
 
 
 def _cell(value: object, column: str) -> str:

@@ -1,11 +1,11 @@
 """From a file's records to rows that are one attempt each, whichever tool wrote them."""
 
-import hashlib
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from calm_jax._store.digests import digest_of
 from calm_jax._util.paths import Path, as_path
 from calm_jax.answers.banks import foreign
 from calm_jax.answers.banks.columns import COLUMNS, LOST, NO_ATTEMPT, NUMBERS, check_version
@@ -125,7 +125,7 @@ def _is_a_total(row: Row) -> bool:
 
 
 def _digest(content: object) -> str:
-    return hashlib.sha256(repr(content).encode(errors="replace")).hexdigest()[:10]
+    return digest_of(repr(content), 10)
 
 
 def _attempts_in(row: Row) -> list[Any] | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import hashlib
 import json
 import math
 import os
@@ -10,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from calm_jax._store.digests import json_digest
 from calm_jax._store.locks import exclusive
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import make_folder, naming, require_ours
@@ -126,7 +126,7 @@ def write_bank(
     """
     path = bank_path(out)
     settings = json.loads(json.dumps(dict(settings), sort_keys=True))
-    fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
+    fingerprint = json_digest(settings, 12)
     record = _record(path)
     make_folder(path.parent)
     with contextlib.ExitStack() as stack:

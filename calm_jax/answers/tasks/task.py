@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from calm_jax._store.digests import digest_of, json_digest
 from calm_jax._util.paths import PathLike, as_path, is_file
 from calm_jax.answers.tasks import frames
 from calm_jax.answers.tasks.datasets import DATASETS, Dataset, dataset_name
@@ -85,19 +84,19 @@ class Task:
     @property
     def later_settings(self) -> dict[str, Any]:
         """Those that the first release lacked, where they are in use."""
-        template = self.template and hashlib.sha256(self.template.encode()).hexdigest()[:12]
+        template = self.template and digest_of(self.template, 12)
         later = {"template": template, "stop": self.own_stop, "for_chat": self.for_chat}
         return {key: value for key, value in later.items() if value}
 
     @property
     def settings(self) -> dict[str, Any]:
         """What a bank must keep to. The number of questions is not among it, and so can grow."""
-        shots = json.dumps([(shot.text, self.completion(shot)) for shot in self.examples])
+        shots = [(shot.text, self.completion(shot)) for shot in self.examples]
         return {
             "task": self.name,
             "style": self.style,
             "shots": len(self.examples),
-            "examples": hashlib.sha256(shots.encode()).hexdigest()[:12],
+            "examples": json_digest(shots, 12),
             "grader": self.grader,
             **self.later_settings,
         }

@@ -2,11 +2,11 @@
 
 import ast
 import collections
-import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from calm_jax._store.digests import digest_of
 from calm_jax._util.paths import absolute
 from calm_jax.answers.banks.foreign.metrics import scored_attempts
 from calm_jax.answers.banks.source import BankFile
@@ -34,7 +34,8 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
         except (KeyError, IndexError, TypeError, ValueError, SyntaxError) as error:
             raise InputError(f"This is not a record as lighteval writes them: {error!r}.") from None
         # The rows' order changes from run to run, and older files have no ids.
-        seen[digest := hashlib.sha256(repr((question, gold)).encode()).hexdigest()[:10]] += 1
+        digest = digest_of(repr((question, gold)), 10)
+        seen[digest] += 1
         name = digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"
         common = {"system": system, "question_id": name, "domain": task, "question": question}
         texts = [text for text in texts if isinstance(text, str)]
