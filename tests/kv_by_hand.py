@@ -8,7 +8,9 @@ import numpy as np
 def round_trip(x, bits, axis):
     x = np.float32(x)
     low, high = x.min(axis, keepdims=True), x.max(axis, keepdims=True)
-    fraction, exponent = np.frexp(np.maximum((high - low) / np.float32(2**bits - 1), 2.0**-63))
+    # A quotient may differ in its last bit, which matters where the step has just 8 bits.
+    least_step = (high - low) * np.float32(1 / (2**bits - 1))
+    fraction, exponent = np.frexp(np.maximum(least_step, 2.0**-63))
     step = np.float32(np.ldexp(np.ceil(fraction * 256) / 256, exponent))  # 8 significant bits
     step_bits = (step.view(np.uint32) >> 16) - (64 << 7)
     minimum = (low.view(np.uint32) // 2**14 * 2**14 + step_bits).view(np.float32)

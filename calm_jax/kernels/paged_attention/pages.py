@@ -48,9 +48,8 @@ def quantize(x: Float[Array, "..."], bits: int, axis: int) -> tuple[Array, Array
     """The codes of `x`, and the header of each group along `axis`."""
     x, top = x.astype(jnp.float32), 2**bits - 1
     low, high = x.min(axis, keepdims=True), x.max(axis, keepdims=True)
-    low_word, step_word = (
-        lax.bitcast_convert_type(y, jnp.uint32) for y in (low, (high - low) / top)
-    )
+    least_step = (high - low) * (1 / top)  # as XLA would rewrite a division, but only under `jit`
+    low_word, step_word = (lax.bitcast_convert_type(y, jnp.uint32) for y in (low, least_step))
     # The step is rounded up, so that the top code reaches the maximum.
     step = jnp.clip((step_word + 0xFFFF) >> 16, STEP_BIAS, STEP_BIAS + 2**STEP_BITS - 1)
     headers = low_word >> STEP_BITS << STEP_BITS | step - STEP_BIAS
