@@ -104,6 +104,14 @@ def test_choice_by_platform(platform, capability, dtype, expected):
     assert available_implementations(jnp.dtype(dtype), device)[-1] == expected
 
 
+def test_the_gpu_kernel_takes_no_rows():
+    code, _ = CASES["2 bits"][1]()
+    assert packed_matmul(jnp.ones((0, 70), jnp.bfloat16), code, implementation="gpu").shape == (
+        0,
+        24,
+    )
+
+
 def test_bad_arguments():
     code, _ = CASES["2 bits"][1]()
     with pytest.raises(InputError, match="Choose from"):

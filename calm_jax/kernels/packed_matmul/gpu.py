@@ -80,6 +80,8 @@ def matmul(x: Float[Array, "rows inputs"], code: Code) -> Float[Array, "rows out
     if x.dtype != jnp.bfloat16:
         raise InputError(f"The GPU kernel multiplies in bfloat16, not {x.dtype}. Use xla.")
     count, outputs = len(x), code.shape[1]
+    if not count:
+        return jnp.zeros((0, outputs), jnp.float32)
     if outputs < OWN_OUTPUTS:
         wider = jax.tree.map(lambda array: jnp.pad(array, [(0, 0), (0, OWN_OUTPUTS)]), code)
         return matmul(x, wider)[:, :outputs]

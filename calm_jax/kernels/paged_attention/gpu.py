@@ -154,9 +154,9 @@ def attend(
         (queries, keys, values, table, lengths),
         Partial(parts_of(1), parts_of(1), parts_of(size)),
         name="paged_attention",
-        row=batch,
-        split=splits,
         team=teams,
+        split=splits,
+        row=batch,
     )
     if splits > WARPS:  # in two stages, each of which has few terms
         parts = jax.tree.map(lambda x: x.reshape(WARPS, splits, *x.shape[1:]), parts).merged()

@@ -87,7 +87,8 @@ def launch(
 ) -> Any:
     """Calls `kernel(inputs, outputs, **place)` in a block for each place in the `grid`.
 
-    Both arguments are pytrees of refs. `outputs` gives the shapes of the results.
+    Both arguments are pytrees of refs. `outputs` gives the shapes of the results. Only the grid's
+    last axis may be longer than 65,535.
     """
     if is_interpreted():
         return _block_by_block(kernel, inputs, outputs, grid)
