@@ -66,7 +66,9 @@ def _bucket(length: int) -> int:
 
 def compiler_options(model: LanguageModel) -> dict[str, Any]:
     """For a loop that decodes with `model`."""
-    if choose("decoding_loop", dtype=compute_dtype().name) == "graph":
+    # A graph's trial has one device, and XLA keeps a loop that talks to others out of a graph.
+    is_alone = jax.sharding.get_abstract_mesh().size <= 1
+    if is_alone and choose("decoding_loop", dtype=compute_dtype().name) == "graph":
         return graphs.COMPILER_OPTIONS
     if target_device().platform != "cpu" or resident_bytes(model) < _SMALL_MODEL:
         return {}
@@ -144,21 +146,31 @@ class Batch:
             self.programs.append(self._branch)
 
     def _compile_decode(self) -> jax.stages.Compiled:
-        no_steps = self._slots(), 0, False
-        lowered = _decode.lower(self._flat, self._state, *no_steps, rules=self._rules)
+        lowered = _decode.lower(self._flat, self._state, self._slots(), 0, False, rules=self._rules)
         options = compiler_options(self._model)
         if options != graphs.COMPILER_OPTIONS or not is_attached(target_device()):
             return lowered.compile(options)
         try:
-            # The first call records the graph, which may hold operations that its trial lacked.
-            program = lowered.compile(options)
-            self._state, *_ = jax.block_until_ready(program(self._flat, self._state, *no_steps))
+            return self._recorded(lowered.compile(options))
         except jax.errors.JaxRuntimeError as failure:
-            program = lowered.compile()
-            del self._state  # the failed call may have used it up
-            self._state = self._empty_state()
             warn(f"The host drives each step, since a CUDA graph failed: {failure!s:.200}")
-        return program
+        # The failed call may have used the pool up. If not, there may be no room for a second.
+        del self._state
+        self._state = self._empty_state()
+        return lowered.compile()
+
+    def _recorded(self, graph: jax.stages.Compiled) -> jax.stages.Compiled:
+        """Calls it for no steps, since it may hold operations that its trial lacked.
+
+        The first call records the graph. Its results are kept, so that those of the second lie
+        elsewhere and the graph is updated, as it is in later calls.
+        """
+        kept = []
+        for _ in range(2):
+            results = graph(self._flat, self._state, self._slots(), 0, False)
+            self._state, *draws = jax.block_until_ready(results)
+            kept.append(draws)
+        return graph
 
     @property
     def arrays(self) -> Any:

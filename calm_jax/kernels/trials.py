@@ -3,6 +3,7 @@
 Each gives `run(implementation, *arguments)`, with the gradients where training needs them.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,13 @@ import numpy as np
 from jax import lax
 
 from calm_jax.kernels.attention import causal_attention
+from calm_jax.kernels.dispatch import candidate
 from calm_jax.kernels.energy_loss import energy_loss
 from calm_jax.kernels.native import library
 from calm_jax.kernels.packed_matmul import LosslessCode, LowBitCode, packed_matmul
 from calm_jax.kernels.packed_matmul.tiles import in_tiles
 from calm_jax.kernels.paged_attention import paged_attention
-from calm_jax.kernels.paged_attention.pages import PAGE, Codec, Pages
+from calm_jax.kernels.paged_attention.pages import PAGE, Codec, Pages, ring_length
 
 Trial = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -63,10 +65,13 @@ def _paged_attention(dtype: str, head_size: int, keys: Codec, values: Codec) -> 
     batch, pages = 16, _size(4, 128)
     shape = batch * pages, PAGE, 4, head_size
     encode = jax.jit(Pages.encode, static_argnums=1)
-    pools = encode(_normal(0, shape, dtype), keys), encode(_normal(1, shape, dtype), values)
+    pools = [encode(_normal(0, shape, dtype), keys), encode(_normal(1, shape, dtype), values)]
+    if keys.bits or values.bits:  # an exact window is read by another kernel
+        pools = [_with_window(pool, batch, seed, dtype) for seed, pool in enumerate(pools, 3)]
     rng = np.random.default_rng(0)
     table = rng.permutation(batch * pages).reshape(batch, pages).astype(np.int32)
     lengths = rng.integers(pages * PAGE // 2, pages * PAGE, batch, np.int32)
+    lengths[:2] = 0, 2 * PAGE + 5  # an idle slot, and too few pages for every warp
 
     def run(implementation: Any, *arrays: Any) -> Any:
         return paged_attention(*arrays, implementation=implementation)
@@ -76,36 +81,60 @@ def _paged_attention(dtype: str, head_size: int, keys: Codec, values: Codec) -> 
     return run, (queries, *pools, jnp.asarray(table), jnp.asarray(lengths))
 
 
+def _with_window(pages: Pages, batch: int, seed: int, dtype: str) -> Pages:
+    ring = jnp.arange(batch * ring_length(PAGE), dtype=jnp.int32).reshape(batch, -1)
+    recent = _normal(seed, (ring.size, PAGE, pages.rows.shape[-1]), dtype)
+    return dataclasses.replace(pages, window=PAGE, recent=recent, ring=ring)
+
+
+def _random_code(
+    bits: int | None, shape: tuple[int, int], group_size: int, scale_dtype: Any
+) -> LosslessCode | LowBitCode:
+    """Each group has a scale and a zero of its own, so that reading another's shows."""
+    if not bits:
+        return LosslessCode.encode(np.asarray(_normal(0, shape, "bfloat16")).view("u2"))[0]
+    rng, groups = np.random.default_rng(0), (-(-shape[0] // group_size), shape[1])
+    integers, zeros = (rng.integers(2**bits, size=x, dtype=np.uint8) for x in (shape, groups))
+    scales = (rng.uniform(0.5, 2, groups) / 2**bits).astype(scale_dtype)
+    return LowBitCode.encode(integers, scales, zeros, bits, group_size)
+
+
 def _packed_matmul(dtype: str, bits: int | None) -> Trial:
     """`bits` is None for the lossless code."""
-    side, rng = _size(512, 4096), np.random.default_rng(0)
-    code: Any
-    if bits:
-        groups = np.ones((side // 64, side), np.float16)
-        integers = rng.integers(2**bits, size=(side, side), dtype=np.uint8)
-        code = LowBitCode.encode(integers, groups / 2**bits, groups * 2 ** (bits - 1), bits, 64)
-    else:
-        code = LosslessCode.encode(np.asarray(_normal(0, (side, side), "bfloat16")).view("u2"))[0]
-    tiled = in_tiles(code, library.kernels().tile) if library.runs_on() else None
+    side = _size(512, 4096)
+    jobs = [(16, _random_code(bits, (side, side), 64, np.float16))]
+    if candidate("packed_matmul", dtype=dtype) == "gpu":
+        # That kernel is other code for many rows, and for sizes that fill no whole run or block.
+        jobs.append((70, _random_code(bits, (576, 131), 128, jnp.bfloat16)))
+    xs = [_normal(1, (rows, code.shape[0]), dtype) for rows, code in jobs]
+    codes = [code for _, code in jobs]
+    tiled = [in_tiles(code, library.kernels().tile) for code in codes] if library.runs_on() else []
 
-    def run(implementation: Any, x: Any, code: Any, tiled: Any) -> Any:
-        return packed_matmul(
-            x, tiled if implementation == "cpu" else code, implementation=implementation
-        )
+    def run(implementation: Any, xs: Any, codes: Any, tiled: Any) -> Any:
+        pairs = zip(xs, tiled if implementation == "cpu" else codes, strict=True)
+        return [packed_matmul(x, code, implementation=implementation) for x, code in pairs]
 
-    return run, (_normal(1, (16, side), dtype), *jax.device_put((code, tiled)))
+    return run, (xs, *jax.device_put((codes, tiled)))
 
 
 def _decoding_loop(dtype: str) -> Trial:
-    """Small products and writes, in nested loops whose lengths the compiler does not know."""
-    turns, width = 32, _size(64, 1024)
+    """Products, writes and attention, in nested loops whose lengths the compiler does not know."""
+    turns, width, head_size = PAGE, _size(64, 1024), 64
+    kernel: Any = candidate("paged_attention", dtype=dtype, head_size=head_size)
+
+    def attend(x: Any, states: Any, count: Any) -> Any:
+        page = Pages.encode(states.reshape(1, PAGE, -1, head_size), Codec())
+        queries, table = x.reshape(1, -1, head_size), jnp.zeros((1, 1), jnp.int32)
+        mixed = paged_attention(queries, page, page, table, count[None], implementation=kernel)
+        return mixed.reshape(x.shape)
 
     def run(_: Any, x: Any, matrix: Any, steps: Any) -> Any:
         def turn(step: Any, states: Any) -> Any:
             def layer(_: Any, state: Any) -> Any:
                 return jnp.tanh(x + state @ matrix)
 
-            return states.at[step].set(lax.fori_loop(0, step % 3 + 1, layer, states[step - 1]))
+            seen = states[step - 1] + attend(x, states, step)
+            return states.at[step].set(lax.fori_loop(0, step % 3 + 1, layer, seen))
 
         return lax.fori_loop(0, steps, turn, jnp.zeros((turns, *x.shape), dtype))
 

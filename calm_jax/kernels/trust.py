@@ -7,9 +7,11 @@ import json
 import os
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from calm_jax import __version__
@@ -20,7 +22,7 @@ from calm_jax._util.progress import stderr, warn
 from calm_jax.core.hosts import on_every_host
 from calm_jax.core.types import exact_products
 from calm_jax.errors import InputError
-from calm_jax.kernels import graphs
+from calm_jax.kernels import graphs, rehearsal
 
 SETTING = "CALM_KERNELS"  # "check", "trust" for no trials, or "xla" for no kernels
 
@@ -68,8 +70,11 @@ def check(operation: str, implementation: str, **facts: Any) -> Check:
     """Runs it against its reference and times it, on this host's first device."""
     sizes = {name: getattr(value, "bits", value) for name, value in facts.items()}
     case = ", ".join(f"{name} {size or 'exact'}" for name, size in sizes.items() if name != "dtype")
+    measure = functools.partial(_measure, operation, implementation, facts)
     try:
-        error, speedup, seconds = _outside_any_trace(_measure, operation, implementation, facts)
+        if _is_rehearsed(implementation):
+            _require_harmless(measure)
+        error, speedup, seconds = _outside_any_trace(measure)
     except Exception as failure:  # a compiler can raise anything
         cause = " ".join(f"{type(failure).__name__}: {failure}".split())[:200]
         result = Check(operation, implementation, case, None, None, f"does not run ({cause})")
@@ -94,6 +99,17 @@ def forget() -> None:
         path.unlink(missing_ok=True)
 
 
+def _is_rehearsed(implementation: str) -> bool:
+    """A TPU admits only one process."""
+    return implementation in ("gpu", "graph") and jax.default_backend() == "gpu"
+
+
+def _require_harmless(measure: Callable[[], object]) -> None:
+    harm = rehearsal.harm_of(measure)
+    if harm:
+        raise RuntimeError(f"it {harm}")
+
+
 def _tolerance(facts: dict[str, Any]) -> float:
     return 2e-3 if facts.get("dtype", "float32") == "float32" else 3e-2
 
@@ -112,12 +128,24 @@ def _measure(operation: str, implementation: str, facts: dict[str, Any]) -> tupl
         }
         with exact_products("float32"):
             expected = jax.jit(functools.partial(run, "reference"))(*arguments)
-        errors = jax.tree.map(_relative_error, forms[implementation](*arguments), expected)
+        errors = [
+            jax.tree.map(_relative_error, found, expected)
+            for found in _at_two_addresses(forms[implementation], arguments)
+        ]
         rounds = [
             {name: _seconds(f, arguments) for name, f in forms.items()} for _ in range(_ROUNDS)
         ]
     theirs, own = (statistics.median(r[name] for r in rounds) for name in ("xla", implementation))
     return float(np.max(jax.tree.leaves(errors))), theirs / own, own
+
+
+def _at_two_addresses(function: Any, arguments: Any) -> list[Any]:
+    """A CUDA graph is recorded in its first call, and must be updated when its arrays move."""
+    copies = jax.tree.map(jnp.copy, arguments)
+    first = jax.block_until_ready(function(*copies))
+    for array in jax.tree.leaves(copies):
+        array.delete()
+    return [first, function(*arguments)]
 
 
 def _relative_error(found: Any, expected: Any) -> float:

@@ -1,5 +1,7 @@
 """A kernel that is wrong, slow or uncompilable gives way. A stand-in plays a GPU's energy loss."""
 
+import functools
+import os
 import sys
 import time
 import types
@@ -13,12 +15,16 @@ from helpers import losses, random_calm, reference
 
 import calm_jax
 from calm_jax.decode import batch
-from calm_jax.kernels import dispatch, graphs, trust
+from calm_jax.kernels import dispatch, graphs, rehearsal, trust
 from calm_jax.kernels.energy_loss import xla
 
 
 def uncompilable(*arrays, **options):
     raise NotImplementedError("no lowering")
+
+
+def abort(*_):
+    os._exit(134)
 
 
 def wrong(*arrays, **options):
@@ -96,6 +102,23 @@ def test_a_sound_kernel_is_used_and_tried_only_once(install, monkeypatch):
     assert calls == [(3, 2, 8)]
 
 
+def test_a_kernel_that_ends_its_process_gives_way(install, monkeypatch, capsys):
+    monkeypatch.setattr(trust, "_is_rehearsed", lambda _: True)
+    monkeypatch.setattr(trust, "_measure", abort)
+    np.testing.assert_array_equal(loss(), loss(implementation="xla"))
+    assert "crashes (status 134" in " ".join(capsys.readouterr().err.split())
+
+
+def test_an_exception_in_a_rehearsal_is_left_to_the_trial():
+    assert rehearsal.harm_of(functools.partial(int, "no number")) is None
+
+
+def test_a_process_that_gets_no_device_blames_no_kernel(monkeypatch):
+    jax.devices()
+    monkeypatch.setenv("JAX_PLATFORMS", "none")
+    assert rehearsal.harm_of(functools.partial(os._exit, 134)) is None
+
+
 def test_a_kernel_that_is_named_runs_or_fails(install):
     install(uncompilable)
     with pytest.raises(NotImplementedError):
@@ -146,15 +169,28 @@ def test_options_that_the_compiler_refuses_give_way(plain_tokens, graph, monkeyp
     assert "does not run" in " ".join(capsys.readouterr().err.split())
 
 
-def test_a_graph_that_fails_only_on_the_real_program_gives_way(plain_tokens, graph, capsys):
-    compile_ = jax.stages.Lowered.compile
+def test_a_mesh_of_several_devices_gets_no_graph(graph):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("data",))):
+        assert batch.compiler_options(None) == {}
 
-    def failing(model, state, *_):
+
+@pytest.mark.parametrize("good_calls", [0, 1], ids=["when recorded", "when updated"])
+def test_a_graph_that_fails_only_on_the_real_program_gives_way(
+    plain_tokens, graph, capsys, good_calls
+):
+    compile_, calls = jax.stages.Lowered.compile, []
+
+    def failing(program, model, state, *rest):
+        calls.append(None)
+        if len(calls) <= good_calls:
+            return program(model, state, *rest)
         jax.tree.map(lambda array: array.delete(), state)
         raise jax.errors.JaxRuntimeError("CUDA_ERROR_NOT_SUPPORTED")
 
     def compile_badly(lowered, options=None):
-        return failing if options == graphs.COMPILER_OPTIONS else compile_(lowered, options)
+        program = compile_(lowered, options)
+        is_graph = options == graphs.COMPILER_OPTIONS
+        return functools.partial(failing, program) if is_graph else program
 
     with mock.patch.object(jax.stages.Lowered, "compile", compile_badly):
         assert generated() == plain_tokens
