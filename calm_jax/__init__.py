@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from calm_jax.errors import InputError
     from calm_jax.eval.api import evaluate
     from calm_jax.eval.brier import brier, brier_lm
+    from calm_jax.eval.scores import BrierScores, PerplexityScores, ReconstructionScores
     from calm_jax.heads import (
         DiffusionHead,
         DiffusionHeadConfig,
@@ -120,6 +121,7 @@ _MODULES = {
     ],
     "eval.brier": ["brier", "brier_lm"],
     "eval.api": ["evaluate"],
+    "eval.scores": ["BrierScores", "PerplexityScores", "ReconstructionScores"],
     "io.load": ["Loaded", "load"],
     "io.save": ["save"],
     "io.export": ["export"],
@@ -149,6 +151,7 @@ __all__ = [
     "BaseBackbone",
     "BlockTransformer",
     "BlockTransformerConfig",
+    "BrierScores",
     "CacheFormat",
     "Calm",
     "CalmConfig",
@@ -167,7 +170,9 @@ __all__ = [
     "LogitHeadConfig",
     "Output",
     "PagedCache",
+    "PerplexityScores",
     "Posterior",
+    "ReconstructionScores",
     "Result",
     "RopeScaling",
     "Sample",

@@ -91,22 +91,6 @@ def _describe_point(point: dict[str, Any]) -> list[str]:
     return [*settings, *rates, _score(point["brier_lm"])]
 
 
-def describe_perplexity(result: dict[str, Any]) -> str:
-    error = result["cross_entropy_stderr"]
-    return (
-        "Perplexity {perplexity:.2f}; cross-entropy {cross_entropy:.4f}{0} nats\n"
-        "Protocol: {tokens:,} tokens in {windows:,} windows of at most {window}."
-    ).format("" if error is None else f" ± {error:.4f}", **result)
-
-
-def describe_latents(result: dict[str, Any]) -> str:
-    noisy = ", ".join(f"{share:.2%} at {s}" for s, share in result["accuracy_under_noise"].items())
-    return (
-        "Under added noise: {0}\nPosterior: mean σ {std:.3f}, KL {kl:.1f} nats, "
-        "{collapsed_dimensions} of {latent_size} dimensions collapsed"
-    ).format(noisy, **result)
-
-
 def describe_reconstruction(result: dict[str, Any]) -> str:
     return (
         "Reconstruction accuracy {reconstruction_accuracy:.2%} on {tokens:,} tokens "

@@ -1,14 +1,16 @@
 """`evaluate`"""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated
+
+import numpy as np
 
 from calm_jax._store.plots import check_plot
 from calm_jax._util.paths import PathLike, as_path, several
 from calm_jax._util.progress import warn
-from calm_jax._util.results import LooseResult
 from calm_jax.cache import CacheFormat
 from calm_jax.core.types import exact_products
 from calm_jax.data.evaluation import evaluation_text
@@ -17,14 +19,19 @@ from calm_jax.errors import InputError
 from calm_jax.eval.curve import evaluate_curve, plot_curve
 from calm_jax.eval.perplexity import evaluate_perplexity
 from calm_jax.eval.reconstruction import NOISE_LEVELS, evaluate_autoencoder
+from calm_jax.eval.scores import Scores
 from calm_jax.eval.windows import EvalSettings
-from calm_jax.models import Model
+from calm_jax.models import BaseAutoencoder, Calm, Model
 from calm_jax.models.base import computes_in
+from calm_jax.settings.base import Help, called_with
+from calm_jax.settings.evaluation import Evaluating, Metric
+from calm_jax.settings.reading import Reading
+from calm_jax.text.excerpt import Extent, Text
 from calm_jax.text.readers import Reader
 from calm_jax.text.tokenizer import Tokenizer
 
 _DEFAULT_WINDOW = 256
-_METRICS = {  # the default first
+_METRICS: dict[str, list[Metric]] = {  # the default first
     "autoencoder": ["reconstruction"],
     "block": ["brier", "perplexity"],
     "calm": ["brier", "reconstruction"],
@@ -32,51 +39,22 @@ _METRICS = {  # the default first
 }
 
 
-def evaluate(
-    model: Model,
-    tokenizer: Tokenizer,
-    data: PathLike | Sequence[PathLike],
-    *,
-    metric: str | None = None,
-    window: int | None = None,
-    samples: int = 16,
-    max_windows: int | None = None,
-    every_offset: bool = False,
-    temperature: float | Sequence[float] = (),
-    candidates: int | Sequence[int] = (),
-    by_token: bool = False,
-    plot: PathLike | None = None,
-    overwrite: bool = False,
-    kv: CacheFormat | PathLike = "exact",
-    batch_size: int = 8,
-    seed: int = 0,
-    **reading: Any,
-) -> LooseResult:
+@dataclasses.dataclass(frozen=True)
+class _Call(Evaluating):
+    model: Annotated[Model, Help("From `load`, or from your own training loop.")]
+    tokenizer: Annotated[Tokenizer, Help("The one that it trained with.")]
+    data: Annotated[
+        PathLike | Sequence[PathLike],
+        Help("A prepared folder, for its validation split, or text as `prepare` takes it."),
+    ]
+
+
+@called_with(_Call)
+def evaluate(call: _Call) -> Scores:
     """Scores a model on text, as `calm eval` does.
 
-    Args:
-        model: From `load`, or from your own training loop.
-        tokenizer: The one that it trained with.
-        data: A prepared folder, for its validation split, or text as `prepare` takes it.
-        metric: "brier", "perplexity" or "reconstruction". By default the first that suits it.
-        window: In tokens. By default the one that it trained on, or else 256.
-        samples: Draws at each position.
-        max_windows: Scores only the first so many.
-        every_offset: Whether to score after every token, and not only at the starts of blocks.
-        temperature: Several give the accuracy–collision curve.
-        candidates: CALM's draws for a block. Several also give a curve.
-        by_token: Whether CALM sharpens each token in turn.
-        plot: A PNG to draw the curve in.
-        overwrite: Whether that may replace a file that came from elsewhere.
-        kv: The format of the cache from which each position reads its past.
-        batch_size: Windows at a time.
-        seed: Of the draws.
-        **reading: How text is read, as for `prepare`: `text_field`, `prompt_field`,
-            `completion_field`, `chat`, `encoding` and `skip_broken`.
-
     Returns:
-        `brier` (four values, in percent), `brier_stderr`, `brier_lm` and `brier_by_start`; or
-        `perplexity`; or `reconstruction_accuracy`.
+        `BrierScores`, `PerplexityScores` or `ReconstructionScores`, as the metric says.
 
     Example:
         ```python
@@ -84,66 +62,84 @@ def evaluate(
         print(calm_jax.evaluate(loaded.model, loaded.tokenizer, "data/mine").brier_lm)
         ```
     """
-    config, format, reader = model.config, CacheFormat.parse(kv), Reader(**reading)
-    metric = _metric(metric, config.family)
-    temperatures, budgets = several(temperature), several(candidates)
-    if metric != "brier" and any((temperatures, budgets, by_token, plot, every_offset)):
+    metric = _metric(call)
+    samplers = _samplers(call, metric)
+    protocol = _protocol(call, metric)
+    if call.plot:
+        check_plot(as_path(call.plot), call.overwrite)
+    text = _read(call, protocol.extent(by_document=metric == "perplexity"))
+    with exact_products(computes_in(call.model)):
+        scores = _score(call, metric, samplers, *protocol.of(text))
+    kv = call.kv.bits or "exact" if isinstance(call.kv, CacheFormat) else os.fspath(call.kv)
+    return dataclasses.replace(scores, split=text.split, kv=kv)
+
+
+def _metric(call: _Call) -> Metric:
+    family = call.model.config.family
+    offered = _METRICS[family]
+    if call.metric and call.metric not in offered:
+        why = " It has no likelihoods." if call.metric == "perplexity" else ""
+        raise InputError(f"A model of kind {family} takes `metric` {' or '.join(offered)}.{why}")
+    return call.metric or offered[0]
+
+
+def _samplers(call: _Call, metric: Metric) -> list[Sampler]:
+    temperatures, budgets = several(call.temperature), several(call.candidates)
+    for_brier = temperatures, budgets, call.by_token, call.plot, call.every_offset
+    if metric != "brier" and any(for_brier):
         raise InputError(
             "`temperature`, `candidates`, `by_token`, `plot` and `every_offset` go with "
             "`metric=brier`."
         )
-    if format.bits and metric == "reconstruction":
-        raise InputError("An autoencoder has no cache. Leave out `kv`.")
-    if samples < 2 or batch_size < 1 or (max_windows is not None and max_windows < 1):
-        raise InputError("`samples` starts at 2, and `batch_size` and `max_windows` at 1.")
-    if plot:
-        check_plot(as_path(plot), overwrite)
-    samplers = [
-        Sampler(temperature=float(t), candidates=n, by_token=by_token)
+    return [
+        Sampler(temperature=float(t), candidates=n, by_token=call.by_token)
         for t, n in itertools.product(temperatures or [1], budgets or [None])
     ]
-    usual = min(
-        _DEFAULT_WINDOW // config.block_size * config.block_size,
-        getattr(model, "context", _DEFAULT_WINDOW),
+
+
+def _protocol(call: _Call, metric: Metric) -> EvalSettings:
+    config = call.model.config
+    context = getattr(call.model, "context", _DEFAULT_WINDOW)
+    usual = min(_DEFAULT_WINDOW // config.block_size * config.block_size, context)
+    window = call.window or config.trained_window or usual
+    kv = CacheFormat.parse(call.kv)
+    if kv.bits and metric == "reconstruction":
+        raise InputError("An autoencoder has no cache. Leave out `kv`.")
+    exact_tokens = (kv.exact_positions + 1) * config.block_size
+    if kv.bits and window <= exact_tokens:
+        warn(f"`kv` changes nothing in the first {exact_tokens} tokens. Raise `window`.")
+    return EvalSettings(
+        window=window,
+        samples=call.samples,
+        max_windows=call.max_windows,
+        batch_size=call.batch_size,
+        seed=call.seed,
+        every_offset=call.every_offset,
+        kv=kv,
     )
-    settings = EvalSettings(
-        window=window or config.trained_window or usual,
-        samples=samples,
-        max_windows=max_windows,
-        batch_size=batch_size,
-        seed=seed,
-        every_offset=every_offset,
-        kv=format,
-    )
-    if format.bits and settings.window <= (
-        unseen := (format.exact_positions + 1) * config.block_size
-    ):
-        warn(f"`kv` changes nothing in the first {unseen} tokens. Raise `window`.")
-    names, extent = [*map(os.fspath, several(data))], settings.extent(metric == "perplexity")
-    text = evaluation_text(names, tokenizer, "the model", reader, extent)
+
+
+def _read(call: _Call, extent: Extent) -> Text:
+    names = [os.fspath(name) for name in several(call.data)]
+    reader = Reader(**Reading.of(call).keywords())
+    text = evaluation_text(names, call.tokenizer, "the model", reader, extent)
     if text.split == "train":
         warn(f"{names[0]} has no validation split, so these scores are on its training text.")
     reader.report_skipped()
-    inputs = tokenizer, *settings.of(text)
-    scored: Any = model.unstacked()
-    with exact_products(computes_in(model)):
-        if metric == "reconstruction":
-            autoencoder = getattr(scored, "autoencoder", scored)
-            result = evaluate_autoencoder(autoencoder, *inputs, NOISE_LEVELS)
-        elif metric == "perplexity":
-            result = evaluate_perplexity(scored, *inputs)
-        else:
-            points = evaluate_curve(scored, *inputs, samplers)
-            result = {**points[0], "curve": points} if len(points) > 1 else points[0]
-    if plot:
-        plot_curve(points, as_path(plot))
-    name = format.bits or "exact" if isinstance(kv, CacheFormat) else os.fspath(kv)
-    return LooseResult({**result, "split": text.split, "kv": name}, metric=metric)
+    return text
 
 
-def _metric(metric: str | None, family: str) -> str:
-    offered = _METRICS[family]
-    if metric and metric not in offered:
-        why = " It has no likelihoods." if metric == "perplexity" else ""
-        raise InputError(f"A model of kind {family} takes `metric` {' or '.join(offered)}.{why}")
-    return metric or offered[0]
+def _score(
+    call: _Call, metric: Metric, samplers: list[Sampler], tokens: np.ndarray, protocol: EvalSettings
+) -> Scores:
+    model = call.model.unstacked()
+    if isinstance(model, Calm) and metric == "reconstruction":
+        model = model.autoencoder
+    if isinstance(model, BaseAutoencoder):
+        return evaluate_autoencoder(model, call.tokenizer, tokens, protocol, NOISE_LEVELS)
+    if metric == "perplexity":
+        return evaluate_perplexity(model, call.tokenizer, tokens, protocol)
+    points = evaluate_curve(model, call.tokenizer, tokens, protocol, samplers)
+    if call.plot:
+        plot_curve(points, as_path(call.plot))
+    return dataclasses.replace(points[0], curve=points if len(points) > 1 else None)

@@ -41,11 +41,13 @@ def match_rates(
     count = len(samples)
     if count < 2:
         raise InputError(f"A Brier score needs at least 2 samples, not {count}.")
-    hits, collisions, accuracy, collision = True, True, [], []
+    hits: Array | bool = True
+    collisions: Array | bool = True
+    accuracy, collision = [], []
     for i in range(targets.shape[-1]):
         token = jnp.asarray(samples[..., i])
-        hits &= token == targets[..., i]  # type: ignore[assignment]
-        collisions &= token[:, None] == token  # type: ignore[assignment]
+        hits &= token == targets[..., i]
+        collisions &= token[:, None] == token
         accuracy.append(jnp.mean(hits, 0))
         collision.append((jnp.sum(collisions, (0, 1)) - count) / (count * (count - 1)))
     return jnp.stack(accuracy, -1), jnp.stack(collision, -1)
@@ -62,7 +64,8 @@ def brier_lm(scores: Iterable[float]) -> float:
     rates = [float(score) for score in scores]
     if len(rates) != ORDERS or not all(abs(rate) <= 1 for rate in rates):
         raise InputError(f"BrierLM needs {ORDERS} Brier scores between -1 and 1, not {rates}.")
-    if low := [f"Brier-{n}" for n, rate in enumerate(rates, 1) if rate <= 0]:
+    low = [f"Brier-{n}" for n, rate in enumerate(rates, 1) if rate <= 0]
+    if low:
         warnings.warn(
             f"BrierLM is 0, since these are not positive: {', '.join(low)}.", stacklevel=2
         )

@@ -1,7 +1,6 @@
 """Draws of the tokens that follow every prefix of a text."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,11 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from calm_jax.cache import EXACT, CacheFormat
+from calm_jax.decode import Sample
 from calm_jax.decode.counting import reveal_some
 from calm_jax.decode.sampler import Sampler
 from calm_jax.eval.brier import ORDERS, scored_tokens
-from calm_jax.models.base import LanguageModel, branches
+from calm_jax.models.base import DrawsLazily, LanguageModel, branches
 
 # For each window, which bounds the memory of logits and candidates.
 _DRAWS_AT_ONCE, _LAZY_DRAWS_AT_ONCE = 256, 1024
@@ -47,7 +47,7 @@ def continuations(
     hidden, trunks = model.extend(branches(model, kv), tokens)
     groups = _groups(count, sampler.draws_at_once(model), _DRAWS_AT_ONCE)
 
-    def draw_row(sample: Array, depth: int, states: Array, key: Array) -> Any:
+    def draw_row(sample: Array, depth: int, states: Array, key: Array) -> Sample:
         own_keys = _position_keys(key, sample, depth, count)
         draw = jax.vmap(functools.partial(sampler, model))
         drawn = lax.map(lambda at: draw(states[at], own_keys[at]), groups)
@@ -55,7 +55,7 @@ def continuations(
 
     def one_sample(sample: Array) -> tuple[Array, Array]:
         states, caches = hidden, trunks
-        drawn: list[Any] = []
+        drawn: list[Sample] = []
         for depth in range(-(-ORDERS // model.block_size)):
             if drawn:
                 states, caches = model.extend(caches, drawn[-1].value.reshape(batch, length))
@@ -68,7 +68,7 @@ def continuations(
 
 
 def matching_continuations(
-    model: Any,
+    model: LanguageModel,
     tokens: Int[Array, "batch n*k"],
     targets: Int[Array, "batch n k"],
     keys: PRNGKeyArray,
@@ -80,6 +80,7 @@ def matching_continuations(
     A block's last four tokens are decoded only while they agree with the target's or with another
     draw's. The later ones mean nothing, and no Brier score depends on them.
     """
+    assert isinstance(model, DrawsLazily)
     hidden, _ = model.extend(branches(model, kv), tokens)
     count = hidden.shape[1]
 

@@ -1,8 +1,9 @@
 """Brier-1 to -4 and BrierLM of a language model on a stream of documents."""
 
 import functools
+import math
 import warnings
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS, brier_lm, match_rates, scored_tokens
 from calm_jax.eval.continuations import continuations, matching_continuations
+from calm_jax.eval.scores import BrierScores, ByOrder, NgramScores, PooledScores, RunScores
 from calm_jax.eval.windows import EvalSettings, cut, mean_and_stderr, pair_windows, score_windows
 from calm_jax.models.base import DrawsLazily, LanguageModel, require_window
 from calm_jax.text.packing import pack
@@ -68,7 +70,8 @@ def _windows(
     size, filler = model.block_size, tokenizer.filler(model.packing)
     stride, lead = protocol.window - size, -offset % size
     length = stride + scored_tokens(size)
-    if (pairs := pair_windows(tokens, tokenizer, protocol, size, model.packing)) is not None:
+    pairs = pair_windows(tokens, tokenizer, protocol, size, model.packing)
+    if pairs is not None:
         if offset:
             raise InputError("A completion always starts a block. Leave out `every_offset`.")
         longer = np.pad(pairs, [(0, 0), (0, ORDERS)], constant_values=IGNORED)
@@ -86,12 +89,13 @@ def evaluate_language_model(
     tokens: np.ndarray,
     protocol: EvalSettings,
     sampler: Sampler | None = None,
-) -> dict[str, Any]:
+) -> BrierScores:
     """Scores every run of four tokens in every block but the first, in percent.
 
     Windows overlap by a block, since a window's first block is only context.
     """
-    size, sampler = model.block_size, sampler or Sampler()
+    size = model.block_size
+    sampler = sampler or Sampler()
     require_window(protocol.window, size, model.context)
     sampler.check(model)
     options = {"samples": protocol.samples, "sampler": sampler, "pad": tokenizer.pad}
@@ -107,21 +111,21 @@ def evaluate_language_model(
             )
     # The i-th windows of all offsets share their text, so they make one independent unit.
     sums, counts = map(_add_ragged, zip(*scored, strict=True))
-    result = _pooled(sums, counts)
-    result["brier_lm"] = _composite(result["brier"])
-    result["brier_by_start"] = [
-        _of_one_start(sums[:, :, start], counts[:, start], start)
-        for start in range(counts.shape[1])
-    ]
-    if protocol.every_offset:
-        result["offsets"] = [_pooled(*part) for part in scored]
-    return result | {
-        "windows": len(sums),
-        "window": protocol.window,
-        "samples": protocol.samples,
-        "block_size": size,
-        "temperature": sampler.temperature,
-    }
+    pooled = _pooled(sums, counts)
+    return BrierScores(
+        **pooled,
+        brier_lm=_composite(pooled.brier),
+        brier_by_start=[_of_one_run(sums, counts, start) for start in range(counts.shape[1])],
+        offsets=[_pooled(*part) for part in scored] if protocol.every_offset else None,
+        windows=len(sums),
+        window=protocol.window,
+        samples=protocol.samples,
+        block_size=size,
+        temperature=sampler.temperature,
+        candidates=sampler.budget if sampler.draws_candidates(model) else None,
+        mean_accuracy=_geometric_mean(pooled.accuracy),
+        mean_collision=_geometric_mean(pooled.collision),
+    )
 
 
 def _add_ragged(parts: tuple[np.ndarray, ...]) -> np.ndarray:
@@ -131,38 +135,45 @@ def _add_ragged(parts: tuple[np.ndarray, ...]) -> np.ndarray:
     return total
 
 
-def _pooled(sums: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
-    """Over the runs of a block, which itself is one position."""
+def _pooled(sums: np.ndarray, counts: np.ndarray) -> PooledScores:
     positions = counts[:, 0, 0].sum()
-    return _summary(sums.sum(2), counts.sum(1)) | {
-        "fallback_rate": float(sums[:, 2, 0, 0].sum() / positions),
-        "positions": int(positions),
-    }
+    return PooledScores(
+        **_summary(sums.sum(2), counts.sum(1)),
+        fallback_rate=float(sums[:, 2, 0, 0].sum() / positions),
+        positions=int(positions),
+    )
 
 
-def _of_one_start(sums: np.ndarray, counts: np.ndarray, start: int) -> dict[str, Any]:
-    summary = _summary(sums, counts)
+def _of_one_run(sums: np.ndarray, counts: np.ndarray, start: int) -> RunScores:
+    summary = _summary(sums[:, :, start], counts[:, start])
     with warnings.catch_warnings(action="ignore"):  # a 0 here stands beside its components
-        return {"start": start, **summary, "brier_lm": _composite(summary["brier"])}
+        return RunScores(**summary, start=start, brier_lm=_composite(summary.brier))
 
 
-def _composite(percents: list[Any]) -> float | None:
-    return None if None in percents else brier_lm(percent / 100 for percent in percents)
+def _composite(percents: ByOrder) -> float | None:
+    rates = [percent / 100 for percent in percents if percent is not None]
+    return brier_lm(rates) if len(rates) == ORDERS else None
 
 
-def _summary(sums: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
+def _geometric_mean(rates: ByOrder) -> float:
+    known = [rate for rate in rates if rate is not None]
+    return math.prod(known) ** (1 / len(known))
+
+
+def _summary(sums: np.ndarray, counts: np.ndarray) -> NgramScores:
     """Where every completion is short, the longer n-grams have no score."""
     orders = np.count_nonzero(counts.sum(0))
     sums, counts = sums[..., :orders], counts[:, :orders]
     accuracy, collision, _ = sums.sum(0) / counts.sum(0)
     mean, stderr = mean_and_stderr(2 * sums[:, 0] - sums[:, 1], counts)
+    return NgramScores(
+        brier=_by_order(100 * mean),
+        brier_stderr=_by_order([] if stderr is None else 100 * stderr),
+        accuracy=_by_order(accuracy),
+        collision=_by_order(collision),
+    )
 
-    def listed(values: Any) -> list[float | None]:
-        return [*map(float, values), *[None] * (ORDERS - len(values))]
 
-    return {
-        "brier": listed(100 * mean),
-        "brier_stderr": listed([] if stderr is None else 100 * stderr),
-        "accuracy": listed(accuracy),
-        "collision": listed(collision),
-    }
+def _by_order(values: Iterable[float]) -> ByOrder:
+    known: ByOrder = [float(value) for value in values]
+    return known + [None] * (ORDERS - len(known))

@@ -30,6 +30,10 @@ def words(lists: list[str]) -> list[str]:
     return [word.strip() for text in lists for word in text.split(",")]
 
 
+def fractions(lists: list[str]) -> list[float]:
+    return [fraction(word) for word in words(lists)]
+
+
 def mapping(lists: list[str]) -> dict[str, str]:
     pairs = [word.partition("=") for word in words(lists)]
     if not all(equals for _, equals, _ in pairs):

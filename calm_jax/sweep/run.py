@@ -25,6 +25,7 @@ from calm_jax.io.load import load
 from calm_jax.io.run import MANIFEST as RUN_MANIFEST
 from calm_jax.models import BaseAutoencoder
 from calm_jax.models.base import HasLogits
+from calm_jax.settings.evaluation import Metric
 from calm_jax.sweep.grid import RunConfig, SweepCell
 from calm_jax.sweep.report import write_report
 from calm_jax.text.excerpt import Extent, Text
@@ -113,8 +114,12 @@ class Sweep:
         with jax.set_mesh(self.mesh):
             loaded = load(run)
             model, scores = loaded.model, dict[str, Any]()
-            metrics = ["perplexity" if isinstance(model, HasLogits) else "reconstruction"]
-            for metric in metrics + ["brier"] * (not isinstance(model, BaseAutoencoder)):
+            metrics: list[Metric] = [
+                "perplexity" if isinstance(model, HasLogits) else "reconstruction"
+            ]
+            if not isinstance(model, BaseAutoencoder):
+                metrics.append("brier")
+            for metric in metrics:
                 scores |= evaluate(
                     model, loaded.tokenizer, self.valid, metric=metric, **cell.scoring.to_dict()
                 )

@@ -1,0 +1,23 @@
+"""How users' files are read as text."""
+
+import dataclasses
+from typing import Annotated
+
+from calm_jax.settings import common
+from calm_jax.settings.base import Help, Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading(Settings):
+    text_field: Annotated[
+        str | None, Help("The field or column with the text. By default text or content.", "F")
+    ] = None
+    prompt_field: Annotated[
+        str | None, Help("The field with a pair's prompt. By default prompt.", "F")
+    ] = None
+    completion_field: Annotated[
+        str | None, Help("The field with a pair's completion. By default completion.", "F")
+    ] = None
+    chat: common.Chat = False
+    encoding: common.Encoding = "utf-8"
+    skip_broken: common.SkipBroken = False
