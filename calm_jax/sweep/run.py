@@ -21,6 +21,7 @@ from calm_jax.data.evaluation import MAX_TOKENS, evaluation_text
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import Diverged
 from calm_jax.eval.api import evaluate
+from calm_jax.eval.brier import ORDERS
 from calm_jax.io.load import load
 from calm_jax.io.run import MANIFEST as RUN_MANIFEST
 from calm_jax.models import BaseAutoencoder
@@ -34,6 +35,11 @@ from calm_jax.train.api import train_model
 from calm_jax.train.config import EDITION, edition_of
 
 MANIFEST = Manifest("calm-sweep.json", version=1)
+
+
+def _leaves_out_tokens(scores: dict[str, Any]) -> bool:
+    """The first two releases scored only the first four tokens of a block."""
+    return "brier" in scores and scores["block_size"] > ORDERS and "brier_by_start" not in scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Sweep:
         request = json.dumps(
             [cell.folder, on_leader(lambda: self._contents(run)), cell.scoring.to_dict()]
         )
-        if request not in stored:
+        if request not in stored or _leaves_out_tokens(stored[request]):
             stored[request] = self._score(cell, run)
         return {"status": "done", **stored[request], **trained}
 

@@ -170,7 +170,7 @@ def require_useful_autoencoder(
     if autoencoder.config.per_token and not getattr(config.model, "has_logit_head", False):
         warn(
             "Only the logit head learns well from an autoencoder with per_token. "
-            "Train this one on one such as tiny-paper-autoencoder."
+            "Give this head one without, such as tiny-paper-autoencoder."
         )
     if not config.min_reconstruction:
         return

@@ -1,4 +1,5 @@
 import csv
+from unittest import mock
 
 import pytest
 from helpers import SMALL_AUTOENCODER
@@ -6,6 +7,7 @@ from helpers import SMALL_AUTOENCODER
 from calm_jax import InputError
 from calm_jax.sweep.grid import read_cells, shipped
 from calm_jax.sweep.report import write_report
+from calm_jax.sweep.run import Sweep
 
 
 @pytest.mark.parametrize("name", shipped())
@@ -73,6 +75,21 @@ def test_a_sweep_survives_divergence_and_resumes(calm, data, tmp_path):
     assert (diverged["status"], diverged["loss"], done["lr"]) == ("diverged", "", "5e-3")
     assert float(done["reconstruction_accuracy"]) == first["reconstruction_accuracy"]
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("size", "expected"), [(4, 9.0), (8, 5.0)])
+def test_stored_scores_of_only_four_tokens_of_a_block_are_made_again(
+    calm, data, tmp_path, monkeypatch, size, expected
+):
+    old = {"brier": [9.0] * 4, "brier_stderr": [1.0] * 4, "brier_lm": 9.0, "block_size": size}
+    new = old | {"brier_lm": 5.0, "brier_by_start": []}
+    trained = {"loss": 1.0, "train_flops": 1e9, "path": "run"}
+    monkeypatch.setattr(Sweep, "_train", mock.Mock(return_value=trained))
+    monkeypatch.setattr(Sweep, "_contents", mock.Mock(return_value=[]))
+    monkeypatch.setattr(Sweep, "_score", mock.Mock(side_effect=[old, new]))
+    arguments = "sweep", "tiny-block", "lr=1e-3,1e-3", "--data", data, "--out", tmp_path
+    scores = [calm(*arguments)["cells"][0]["brier_lm"] for _ in range(3)]
+    assert scores == [9.0, expected, expected]
 
 
 def test_labels_stay_text(tmp_path):
