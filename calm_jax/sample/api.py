@@ -15,7 +15,7 @@ from calm_jax.answers.banks.writer import bank_path, begun_in, begun_with
 from calm_jax.answers.tasks.functions import source_file
 from calm_jax.answers.tasks.task import Task, open_task
 from calm_jax.errors import InputError
-from calm_jax.sample.bank import BankJob
+from calm_jax.sample.bank import BankJob, shard_of
 from calm_jax.sample.options import EngineOptions, ServerOptions
 from calm_jax.sample.requests import Asking
 from calm_jax.sample.verifiers import open_verifier
@@ -140,7 +140,7 @@ def draw_bank(
     chat_settings = {key: value for key, value in chat_settings.items() if value is not None}
     chat = chat or bool(chat_settings) or (is_served and bool(begun.get("chat")))
     date = begun_in(path).get("date") or datetime.date.today().isoformat()
-    # A bank keeps its first order of questions, so that it and its shard can grow.
+    # A bank keeps its first order of questions, so that it can grow.
     is_sampled = begun_in(path).get("sampled", False) if begun else questions is not None
     chatting = Chat(
         system_prompt=system_prompt, thinking=thinking, arguments=chat_arguments or {}, date=date
@@ -150,10 +150,10 @@ def draw_bank(
     judge = getattr(verifier, "__qualname__", "a function") if callable(verifier) else verifier
     settings = {"verifier": judge and os.fspath(judge), **chat_settings}
 
-    def task_for(chat: bool) -> Task:
+    def task_for(chat: bool, whole: bool = False) -> Task:
         return open_task(
             task,
-            questions,
+            None if whole else questions,
             Prompting(
                 style=style,
                 shots=shots,
@@ -166,7 +166,7 @@ def draw_bank(
             seed=task_seed,
             stop=several(stop),
             for_chat=chat,
-            sampled=is_sampled,
+            sampled=is_sampled and not whole,
         )
 
     def job_for(
@@ -174,12 +174,13 @@ def draw_bank(
     ) -> BankJob:
         tags = _tags(sampling, own, style, shots, template, chat and not is_served, thinking, seed)
         known = {"grader": grader, "verifier": None if callable(verifier) else verifier}
+        whole = task_for(chat, whole=True) if is_sampled and shard[1] > 1 else asked
         return BankJob(
             out=path,
             task=asked,
             attempts=attempts,
             system=system or " ".join([served_model or _last_part(name), *tags, *further_tags]),
-            shard=shard,
+            questions=shard_of(asked, whole, shard),
             circumstances={
                 "date": date,
                 "sampled": is_sampled,

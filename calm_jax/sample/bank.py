@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from calm_jax._util.paths import Path
@@ -59,7 +59,7 @@ class BankJob:
     task: Task
     attempts: int
     system: str
-    shard: tuple[int, int]  # every n-th question, whose attempts so share their prompt's pages
+    questions: Sequence[Question]  # those of the task that fall to this worker
     circumstances: Mapping[str, Any]  # what `write_bank` keeps beside the settings
 
     def fill(self, settings: Mapping[str, Any], draw: Draw, in_order: bool) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class BankJob:
         If `in_order`, a row waits for those before it, so that the file does not depend on kills.
         """
         require_count(self.task, self.attempts)
-        questions = self.task.questions[self.shard[0] :: self.shard[1]]
+        questions = self.questions
         settings = {"system": self.system, **self.task.settings, **settings}
         asked = {"asked": [question.id for question in questions], "attempts": self.attempts}
         circumstances = {**self.circumstances, **asked, "left_out": self.task.left_out}
@@ -104,6 +104,14 @@ class BankJob:
             "max_new_tokens": settings["max_new_tokens"],
             **{key: getattr(cost, key) for key in costs},
         }
+
+
+def shard_of(asked: Task, whole: Task, shard: tuple[int, int]) -> list[Question]:
+    """Every n-th question of the `whole` task, so that shards agree whichever sample is `asked`."""
+    index, count = shard
+    places = {question.id: place for place, question in enumerate(asked.questions)}
+    places |= {question.id: place for place, question in enumerate(whole.questions)}
+    return [question for question in asked.questions if places[question.id] % count == index]
 
 
 def stored_rows(out: Path) -> Iterator[Row]:

@@ -78,6 +78,8 @@ def fill_from_model(
     is_limit_ours = not decoding.max_new_tokens and (not begun or "thinking_tokens" in begun)
     if may_think and is_limit_ours:
         settings = {**settings, "thinking_tokens": THINKING_TOKENS}
+    if not begun or "rotary" in begun:
+        settings = {**settings, "rotary": _rotary(model)}
     if begun:
         limit = decoding.max_new_tokens or begun.get("max_new_tokens")  # the default may have grown
         decoding = dataclasses.replace(decoding, max_new_tokens=limit)
@@ -149,6 +151,12 @@ def _sampler_settings(sampler: Sampler, model: Any) -> dict[str, Any]:
     if sampler.counts_blocks(model) and not sampler.plain_fallback:
         settings["fallback"] = "by token"
     return settings
+
+
+def _rotary(model: Any) -> dict[str, Any]:
+    """Users turn on YaRN in config.json, which changes no weight."""
+    backbone = model.config.to_dict().get("backbone", {})
+    return {key: backbone.get(key) for key in ("rope_theta", "rope_scaling", "yarn")}
 
 
 def _once_misread(model: Any, tokenizer: Tokenizer, chat: Chat | None) -> dict[str, Any]:

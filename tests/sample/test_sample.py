@@ -266,3 +266,13 @@ def test_a_bank_goes_on_whether_or_not_bfloat16_weights_are_widened(calm, folder
     command = sample(model, folder, "--questions", 1, "--out", tmp_path / "bank.jsonl")
     calm(*command, "--weight-dtype", "float32")
     assert calm(*command)["new_rows"] == 0
+
+
+def test_a_bank_takes_no_rows_from_another_rotary_scaling(calm, folder, tmp_path):
+    model = hugging_face_folder("llama3", tmp_path)
+    command = sample(model, folder, "--questions", 1, "--out", tmp_path / "bank.jsonl")
+    calm(*command)
+    config = json.loads((model / "config.json").read_text())
+    config["rope_parameters"]["factor"] *= 2
+    (model / "config.json").write_text(json.dumps(config))
+    assert "rotary" in calm.refused(*command, "--attempts", 7)

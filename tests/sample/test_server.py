@@ -187,6 +187,16 @@ def test_some_questions_are_a_sample_that_can_grow_in_shards(calm, server, tmp_p
     assert result["unreadable_golds"] == system["unreadable_golds"] == 1
 
 
+def test_shards_divide_the_questions_although_one_began_as_a_trial(calm, server, tmp_path):
+    arguments = "sample", server.url, "--served-model", "m", *by_subject(tmp_path)
+    banks = [tmp_path / f"{n}.jsonl" for n in range(2)]
+    calm(*arguments, "--shard", "0/2", "--out", banks[0], "--questions", 4)
+    for shard, bank in enumerate(banks):
+        calm(*arguments, "--shard", f"{shard}/2", "--out", bank)
+    drawn = [row["question_id"] for bank in banks for row in records(bank)]
+    assert sorted(drawn) == sorted(f"q{n}" for n in range(40))
+
+
 def test_a_bank_that_was_begun_on_the_first_questions_keeps_to_them(calm, server, tmp_path):
     arguments = command(server, tmp_path / "a.jsonl", *by_subject(tmp_path))
     with mock.patch("calm_jax.answers.tasks.task._shuffled", lambda questions, _: questions):
