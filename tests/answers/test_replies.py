@@ -233,7 +233,11 @@ def test_a_reply_that_does_not_settle_has_no_vote(text, golds):
     assert [grade(text, gold) for gold in golds] == [(None, False)] * len(golds)
 
 
-def test_distinct_formulas_are_not_compared_in_pairs(monkeypatch):
+@pytest.mark.parametrize(
+    ("form", "last_again"),
+    [("x+@", "49+x"), (r"(@, \sqrt{8})", r"(49, 2\sqrt{2})"), ("@, x, -1", "-1, 49, x")],
+)
+def test_distinct_formulas_are_not_compared_in_pairs(monkeypatch, form, last_again):
     comparisons = []
 
     def counted(*pair):
@@ -242,6 +246,6 @@ def test_distinct_formulas_are_not_compared_in_pairs(monkeypatch):
 
     monkeypatch.setattr(votes, "equivalent", counted)
     ballots = Ballots(is_mathematics=True)
-    answers = [f"x+{n}" for n in range(100)]
-    assert [ballots.vote(answer) for answer in [*answers, "99+x"]] == [*answers, "x+99"]
+    answers = [form.replace("@", str(n)) for n in range(50)]
+    assert [ballots.vote(answer) for answer in [*answers, last_again]] == [*answers, answers[-1]]
     assert len(comparisons) < len(answers)

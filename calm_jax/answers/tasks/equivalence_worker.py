@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import logging
+import math
 import re
 import resource
 import signal
@@ -112,10 +113,17 @@ def unit_name(unit: str) -> str | None:
 
 
 def rough_value(formula: str) -> float | None:
-    """A number that equal formulas share. None for a set, an equation and the like."""
+    """A number that equal formulas share. None for a relation, a union and the like."""
     tree = _parsed(formula)
-    value = None if tree is None or _is_huge(tree) else _at_a_point(tree)
-    return None if value is None else sum(map(float, value.as_real_imag()))
+    if tree is None or _is_huge(tree):
+        return None
+    values = set()  # in any order, and each once, as in a set
+    for entry in _entries(tree):
+        value = _at_a_point(entry)
+        if value is None:
+            return None
+        values.add(sum(map(float, value.as_real_imag())))
+    return math.fsum(values)
 
 
 def extract(text: str) -> str | None:
@@ -204,6 +212,12 @@ def _terms(equation: sympy.Eq) -> sympy.Expr:
 
 def _is_number(tree: Tree) -> bool:
     return _is_scalar(tree) and bool(tree.is_number)
+
+
+def _entries(tree: Tree) -> list[Tree]:
+    if isinstance(tree, sympy.Interval):  # as which a pair is read too
+        return [tree.start, tree.end]
+    return list(tree) if isinstance(tree, sympy.Tuple | sympy.FiniteSet) else [tree]
 
 
 def _numbers_in(tree: Tree) -> Iterator[sympy.Expr]:
