@@ -35,6 +35,11 @@ class Columns:
         """How many of `names` are known."""
         return len((self._roles.keys() | self._sources) & set(map(_plain, names)))
 
+    def count_words(self, names: Sequence[str]) -> int:
+        """Likewise, but for lone letters, which a row of choices has as often as its header."""
+        words = [name for name in names if len(_plain(name)) > 1 or self._is_mapped(name)]
+        return self.count(words)
+
     def row(self, record: Row) -> Row:
         """`record`, with the known columns under their own names."""
         mapped = {}

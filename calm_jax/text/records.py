@@ -43,7 +43,7 @@ def read_records(path: Path, columns: Columns, encoding: str) -> Iterator[tuple[
                     yield line, record
         elif suffix in (*CSV_SUFFIXES, ".txt"):
             with open_text(path, encoding) as file:
-                yield from _csv(CsvTable(file, columns.count, suffix == ".tsv"), columns)
+                yield from _csv(CsvTable(file, columns.count_words, suffix == ".tsv"), columns)
         else:
             raise InputError(f"{path}: save it as .jsonl, .json, .csv, .tsv or .parquet.")
 

@@ -42,11 +42,28 @@ def test_the_known_cases(name, text, gold):
         {"choices": {"label": ["1", "2"], "text": ["x", "y"]}},
         {"options": {"A": "x", "B": "y"}},
         {"options": "['x' 'y']"},
+        {"answer_choices": ["x", "y"]},
     ],
 )
 def test_choices_in_any_layout_are_asked(tmp_path, choices):
     [question] = task_of(tmp_path, {"question": "Which?", "answer": "y", **choices}).questions
     assert (question.text, question.gold) == ("Which?\nA. x\nB. y", "B")
+
+
+def test_choices_under_an_unknown_name_are_not_dropped(tmp_path):
+    row = {"question": "Which?", "candidates": ["x", "y"], "answer": "B"}
+    with pytest.raises(InputError, match="choices=candidates"):
+        task_of(tmp_path, row)
+    [question] = task_of(tmp_path, row, columns={"choices": "candidates"}).questions
+    assert question.text == "Which?\nA. x\nB. y"
+    inline = {"question": "Which? (A) x (B) y", "tags": ["easy", "new"], "answer": "B"}
+    assert task_of(tmp_path, inline).questions[0].gold == "B"
+
+
+def test_a_row_whose_choices_are_letters_is_no_header(tmp_path):
+    (path := tmp_path / "t.csv").write_text("question,op1,op2,op3,answer\nFive?,I,V,X,V\n")
+    [question] = open_task(path).questions
+    assert (question.text, question.gold) == ("Five?\nA. I\nB. V\nC. X", "B")
 
 
 def test_a_letter_that_is_another_choice_is_ambiguous(calm, tmp_path):

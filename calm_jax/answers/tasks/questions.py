@@ -13,6 +13,7 @@ from calm_jax.answers.tasks.golds import (
     as_one_answer,
     both_spellings,
     golds,
+    read_gold,
     readable,
     require_mostly_readable,
 )
@@ -21,6 +22,7 @@ from calm_jax.errors import InputError
 from calm_jax.text.cells import label, listed
 from calm_jax.text.columns import Columns, Row
 from calm_jax.text.json_records import Broken
+from calm_jax.text.lists import as_list
 from calm_jax.text.nested import unnested
 from calm_jax.text.records import read_records
 
@@ -28,9 +30,9 @@ _COLUMNS = {
     "question_id": ("id", "task_id"),
     "question": ("problem", "prompt", "input", "text"),
     "instruction": ("instructions",),
-    "context": ("passage", "paragraph", "article", "story"),
+    "context": ("passage", "paragraph", "article", "story", "body", "background"),
     "gold": ("answer", "target", "ground_truth", "reference"),
-    "choices": ("options",),
+    "choices": ("options", "answer_choices"),
     "domain": ("subject",),
     **dict.fromkeys(("solution", "grader", "category", "pair_id", *LETTERS), ()),
 }
@@ -148,8 +150,24 @@ def _question(
         grader = grader or label(row.get("grader")).lower() or "auto"
         kinds = {kind for kind, _ in readable(gold, grader)}
         grader = kinds.pop() if len(kinds) == 1 else "auto"
+    if grader == "choice" and not choices:
+        _require_shown_choices(row, text, golds(gold)[0])
     tags = (label(row.get(column)) for column in ("category", "domain", "pair_id"))
     return Question(question_id, text, gold, grader, solution, *tags)
+
+
+def _require_shown_choices(row: Row, text: str, gold: str) -> None:
+    """A letter that the question lacks names an entry of a list, if the row has one."""
+    _, letters = read_gold(gold, "choice")
+    if re.search(rf"(?i)\b{letters[0]}\b", text):
+        return
+    for name, cell in row.items():
+        entries = as_list(cell) if name not in _COLUMNS else None
+        if isinstance(entries, list) and len(entries) > max(LETTERS.index(letters[0]), 1):
+            raise InputError(
+                f"The gold is {letters}, but the question shows no such choice. If {name!r} has "
+                f"the choices, give `columns` choices={name}. Otherwise give `grader=exact`."
+            )
 
 
 def _text(row: Row, columns: Columns) -> str:
