@@ -68,7 +68,7 @@ class Scripted:
         return ended, running
 
 
-def launch(_, cell, model, folder, edition=None):
+def launch(_, cell, model, folder):
     """Takes the place of a process that runs the model at `model`."""
     engine = Scripted(model.name, **json.loads((model / "config.json").read_text()))
 
@@ -77,5 +77,5 @@ def launch(_, cell, model, folder, edition=None):
         return [-float(text) for text in texts]
 
     verifier = verify if cell.verifies else None
-    task = cell.open_task(edition)
+    task = cell.open_task()
     return CellRun(cell, task, engine, folder, verifier, engine.clock).run()

@@ -23,9 +23,9 @@ from calm_jax.study.settings import (
     OWN_TEXT,
     SELECTORS,
     Cell,
+    Conditions,
     Procedure,
     Recipe,
-    Settings,
     Weights,
 )
 from calm_jax.text.sources import find_sources
@@ -44,7 +44,7 @@ _LABEL = re.compile(r"[^/\x00-\x1f\x7f-\x9f]{1,60}")
 
 
 class Study(NamedTuple):
-    settings: Settings  # of the first budget
+    settings: Conditions  # of the first budget
     cells: list[Cell]
     source: dict[str, Any]  # a file with this content gives the same study
 
@@ -62,7 +62,7 @@ def read_study(name: str, overrides: Sequence[str] = ()) -> Study:
         raw["cases"][case] = _with_paths(path, keys) if isinstance(keys, dict) else keys
     for override in overrides:
         _override(raw, override)
-    known = [*Settings().to_dict(), *_AXES]
+    known = [*Conditions().to_dict(), *_AXES]
     for key in (key for key in raw if key not in (*known, "cases")):
         raise unknown_key(str(key), [*known, "cases"])
     budgets = dict(_budgets(raw, known))
@@ -112,7 +112,7 @@ def _values(raw: dict[str, Any], key: str) -> list[Any]:
 def _cells(raw: dict[str, Any], budget: dict[str, str], earlier: int) -> list[Cell]:
     if type(raw.get("memory")) is int:
         raw["memory"] = str(raw["memory"])
-    settings = from_dict(Settings, {k: v for k, v in raw.items() if k not in _AXES})
+    settings = from_dict(Conditions, {k: v for k, v in raw.items() if k not in _AXES})
     modes = _choices(raw, "modes", list(MODES)[: 1 + bool(settings.deadline)], tuple(MODES))
     selectors = _choices(raw, "selectors", ["majority"], SELECTORS)
     cheap = tuple(selector for selector in selectors if selector != "verifier")
@@ -136,7 +136,7 @@ def _cells(raw: dict[str, Any], budget: dict[str, str], earlier: int) -> list[Ce
     return cells
 
 
-def _check(settings: Settings, cells: list[Cell]) -> None:
+def _check(settings: Conditions, cells: list[Cell]) -> None:
     has_limits = settings.budget is not None and settings.deadline
     if any(cell.has_deadline for cell in cells) and not has_limits:
         raise InputError(

@@ -7,28 +7,38 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from calm_jax._util.allocator import reuse_freed_memory
 from calm_jax.errors import InputError
+
+Arguments = TypeVarTuple("Arguments")
+_Value = TypeVar("_Value")
+
+
+class Launch(Protocol):
+    def __call__(
+        self, job: Callable[[*Arguments], _Value], /, *arguments: *Arguments
+    ) -> _Value: ...
 
 
 class ProcessDied(Exception):
     pass
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_new_process(function: Callable[[*Arguments], _Value], *arguments: *Arguments) -> _Value:
     """Returns or raises what `function` does. The process ends when this one does."""
     paths = {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path)}
     command = [sys.executable, "-c", f"import {__name__} as processes; processes._serve()"]
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | paths, **pipes) as process:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=os.environ | paths, stdin=pipe, stdout=pipe) as process:
         assert process.stdin
         assert process.stdout
         pickle.dump((function, arguments), process.stdin)
         process.stdin.flush()
-        if not (reply := process.stdout.read()):
-            raise ProcessDied
+        reply = process.stdout.read()
+    if not reply:
+        raise ProcessDied
     result, error = pickle.loads(reply)
     if error:
         raise error
@@ -45,8 +55,9 @@ def _serve() -> None:
     os.dup2(2, 1)  # what a user's function prints stays out of the reply
     function, arguments = pickle.load(sys.stdin.buffer)
     threading.Thread(target=follow_parent, daemon=True).start()
+    reply: tuple[object, Exception | None]
     try:
-        reply: Any = function(*arguments), None
+        reply = function(*arguments), None
     except InputError as error:
         reply = None, error
     except Exception as error:

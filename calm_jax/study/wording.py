@@ -6,7 +6,7 @@ from typing import Any
 from calm_jax.answers.report.summary import NAMES
 from calm_jax.study.causes import CAUSES
 from calm_jax.study.outcome import Shortfalls
-from calm_jax.study.settings import Cell, Settings
+from calm_jax.study.settings import Cell, Conditions
 
 _VERDICTS = {
     "better": "It is better",
@@ -16,7 +16,7 @@ _VERDICTS = {
 }
 
 
-def budget(name: str, settings: Settings) -> str:
+def budget(name: str, settings: Conditions) -> str:
     """Its name, and the limits that the name leaves out."""
     limits = settings.memory, settings.deadline and f"{settings.deadline:g}s"
     return " ".join(

@@ -1,147 +1,93 @@
 """`run_sweep`, and the comparison at equal FLOPs that is built on it."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-from jax.sharding import Mesh
-
-from calm_jax._util.paths import PathLike, as_path, several
-from calm_jax._util.results import LooseResult
-from calm_jax.core import hosts
+from calm_jax._store.migrations.experiments import new_manifest
+from calm_jax._store.migrations.sweeps import with_its_presets
+from calm_jax._util.paths import Path, as_path, several
+from calm_jax.core.hosts import on_leader
 from calm_jax.core.mesh import as_mesh
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
+from calm_jax.experiments.store import CellStore
 from calm_jax.io.load import locate, read_stored
-from calm_jax.sweep.grid import SweepCell, read_cells
-from calm_jax.sweep.learning import compare, rivals
-from calm_jax.sweep.run import MANIFEST, Sweep
-from calm_jax.train.config import (
-    EDITION,
-    Overrides,
-    as_assignments,
-    autoencoder_preset,
-    edition_of,
-)
+from calm_jax.models import AutoencoderConfig
+from calm_jax.settings.base import called_with
+from calm_jax.settings.experiments import CommonKeys, Learning, Sweeping
+from calm_jax.sweep.cell import SweepCell
+from calm_jax.sweep.grid import read_cells
+from calm_jax.sweep.learning import LearningResult, compare, rivals
+from calm_jax.sweep.report import SweepResult
+from calm_jax.sweep.run import Sweep
 from calm_jax.train.cost import config_flops
 
 
-def run_sweep(
-    sweep: PathLike,
-    data: PathLike | Sequence[PathLike] = (),
-    out: PathLike | None = None,
-    *,
-    overrides: Overrides = (),
-    valid: PathLike | Sequence[PathLike] = (),
-    autoencoder: PathLike | None = None,
-    dry_run: bool = False,
-    batch_size: int | None = None,
-    seed: int | None = None,
-    dtype: str | None = None,
-    mesh: str | Mesh | None = None,
-) -> LooseResult:
+@called_with(Sweeping)
+def run_sweep(settings: Sweeping) -> SweepResult:
     """Trains and scores a grid of configs, or resumes doing so, as `calm sweep` does.
 
-    Args:
-        sweep: A shipped sweep such as "tiny-head", a sweep's file, or a config to vary.
-        data: Prepared folders.
-        out: The sweep's folder.
-        overrides: Changes, by their keys. A list of values is one more axis.
-        valid: Text to score on. By default the validation split of the first of `data`.
-        autoencoder: One to use in place of training any.
-        dry_run: Whether only to check the cells, and to list them with their FLOPs.
-        batch_size: For the autoencoders too, as are `seed` and `dtype`.
-        seed: See `batch_size`.
-        dtype: See `batch_size`.
-        mesh: The devices.
-
-    Returns:
-        `cells`, with their scores, and the paths of a `table` and a `plot`.
+    `batch_size`, `seed` and `dtype` hold for the autoencoders too.
 
     Example:
         ```python
         calm_jax.run_sweep("tiny-block", "data/mine", "sweeps/lr", overrides={"lr": [2e-3, 5e-3]})
         ```
     """
-    if isinstance(overrides, Mapping):
-        overrides = [f"{k}={','.join(map(str, several(v)))}" for k, v in overrides.items()]
-    flags = {"batch_size": batch_size, "seed": seed, "dtype": dtype}
-    common = as_assignments({key: value for key, value in flags.items() if value is not None})
-    frozen = locate(autoencoder) if autoencoder else None
-    given = read_stored(frozen).config if frozen else None
-    if given and given.family != "autoencoder":
-        raise InputError(f"`autoencoder` is a {given.kind} model.")
-    edition = hosts.on_leader(lambda: edition_of(MANIFEST, as_path(out))) if out else None
-    cells = read_cells(os.fspath(sweep), several(overrides), common, given, edition)
-    folders = [os.fspath(name) for name in several(data)]
+    frozen = locate(settings.autoencoder) if settings.autoencoder else None
+    given = _autoencoder_config(frozen) if frozen else None
+    out = as_path(settings.out) if settings.out else None
+    manifest = on_leader(CellStore(out, "sweep").read) if out else new_manifest()
+    common = CommonKeys.of(settings).changed()
+    read = functools.partial(
+        read_cells, os.fspath(settings.sweep), settings.overrides, common, given
+    )
+    cells = with_its_presets(manifest, read)
+
+    folders = [os.fspath(name) for name in several(settings.data)]
     mixture = Mixture.open(folders) if folders else None
-    if dry_run:
-        return _listed(
-            cells, given, given.vocab_size if given else mixture and mixture.tokenizer.vocab_size
-        )
+    if settings.dry_run:
+        vocab_size = mixture.tokenizer.vocab_size if mixture else None
+        return _listed(cells, given, given.vocab_size if given else vocab_size)
     if not (mixture and out):
         raise InputError("Give `data` and `out`, or `dry_run`.")
-    text = [os.fspath(name) for name in several(valid)] or folders[:1]
-    return LooseResult(Sweep(mixture, text, as_path(out), as_mesh(mesh), frozen).run(cells))
+    text = [os.fspath(name) for name in several(settings.valid)] or folders[:1]
+    return Sweep(mixture, text, out, as_mesh(settings.mesh), frozen).run(cells)
 
 
-def _listed(cells: list[SweepCell], given: Any, vocab_size: Any) -> LooseResult:
-    """Without a `vocab_size`, the FLOPs are for Llama 3's vocabulary."""
-    defaults = {"vocab_size": vocab_size} if vocab_size else None
-    rows, autoencoders = list[dict[str, Any]](), {}
+def _autoencoder_config(path: Path) -> AutoencoderConfig:
+    config = read_stored(path).config
+    if config.family != "autoencoder":
+        raise InputError(f"`autoencoder` is a {config.kind} model.")
+    return config
+
+
+def _listed(
+    cells: list[SweepCell], given: AutoencoderConfig | None, vocab_size: int | None
+) -> SweepResult:
+    rows = []
+    flops_by_autoencoder = {}
+    total = 0.0
     for cell in cells:
-        config, frozen = cell.model.resolve(defaults), given
+        config = cell.model.resolve(vocab_size)
+        frozen = given if config.model.family == "calm" else None
         if cell.autoencoder:
-            first = cell.autoencoder.resolve(defaults)
-            autoencoders[cell.autoencoder_folder] = first.steps * config_flops(first, None)
+            first = cell.autoencoder.resolve(vocab_size)
+            assert isinstance(first.model, AutoencoderConfig)
+            flops_by_autoencoder[cell.autoencoder_folder] = first.steps * config_flops(first, None)
             frozen = first.model
-        flops = config.steps * config_flops(
-            config, frozen if config.model.family == "calm" else None
-        )
+        flops = config.steps * config_flops(config, frozen)
         rows.append({"labels": cell.labels, "run": cell.folder, "train_flops": flops})
-    total = sum(row["train_flops"] for row in rows) + sum(autoencoders.values())
-    return LooseResult({"cells": rows, "train_flops": total})
+        total += flops
+    return SweepResult(cells=rows, train_flops=total + sum(flops_by_autoencoder.values()))
 
 
-def compare_learning(
-    data: PathLike,
-    out: PathLike,
-    *,
-    overrides: Overrides = (),
-    calm: str = "tiny-calm",
-    autoencoder: str | None = None,
-    token: str = "tiny-transformer",
-    seeds: Sequence[int] = (0,),
-    points: int = 5,
-    mesh: str | Mesh | None = None,
-) -> LooseResult:
-    """Trains CALM and a rival at equal FLOPs, as `calm bench learning` does.
-
-    Args:
-        data: A prepared folder with a validation split.
-        out: The folder for the runs, which resume.
-        overrides: For CALM's config, or as autoencoder.KEY, token.KEY and eval.KEY.
-        calm: Its config, which sets the FLOPs.
-        autoencoder: Its autoencoder's. By default the preset that suits it.
-        token: The rival's: a token model or a block decoder.
-        seeds: One run of both for each.
-        points: The scores on each curve.
-        mesh: The devices.
-
-    Returns:
-        `runs`, with their curves; the cost of the `autoencoder`; and the path of a `plot`.
-    """
-    corpus, folder, changes = Mixture.open([data]), as_path(out), as_assignments(overrides)
-    autoencoder = autoencoder or autoencoder_preset(calm) or "tiny-autoencoder"
-    configs = {"calm": calm, "autoencoder": autoencoder, "token": token}
-    cells = rivals(
-        configs,
-        changes,
-        seeds=list(dict.fromkeys(seeds)),
-        points=points,
-        vocab_size=corpus.tokenizer.vocab_size,
-        edition=edition_of(MANIFEST, folder) or EDITION,
-    )
-    return LooseResult(
-        compare(Sweep(corpus, [os.fspath(data)], folder, as_mesh(mesh), None), cells)
-    )
+@called_with(Learning)
+def compare_learning(settings: Learning) -> LearningResult:
+    """Trains CALM and a rival at equal FLOPs, as `calm bench learning` does."""
+    corpus = Mixture.open([settings.data])
+    out = as_path(settings.out)
+    read = functools.partial(rivals, settings, corpus.tokenizer.vocab_size)
+    cells = with_its_presets(CellStore(out, "sweep").read(), read)
+    sweep = Sweep(corpus, [os.fspath(settings.data)], out, as_mesh(settings.mesh), None)
+    return compare(sweep, cells)

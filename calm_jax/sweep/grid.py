@@ -1,78 +1,26 @@
 """From a sweep's file and overrides to its cells."""
 
-import dataclasses
-import itertools
 import json
-import math
-from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
 
-from calm_jax._store.digests import json_digest
-from calm_jax._util.config import Bound, Config, Count, flatten, from_dict, unknown_key
+from calm_jax._store.migrations.sweeps import FormerPresets
+from calm_jax._util.config import flatten, unknown_key
+from calm_jax._util.overrides import Changes, Overrides, read_overrides, values_of
 from calm_jax._util.paths import as_path, is_file
+from calm_jax._util.types import Json, JsonObject
 from calm_jax._util.yaml_files import read_yaml
 from calm_jax.errors import InputError
-from calm_jax.models import AutoencoderConfig, CalmConfig
-from calm_jax.train.config import (
-    EDITION,
-    PRESETS,
-    TrainConfig,
-    autoencoder_preset,
-    departures,
-    load_config,
-    presets,
-)
-from calm_jax.train.tasks import TASKS
+from calm_jax.experiments.grid import Labels, combinations, show_labels
+from calm_jax.models import AutoencoderConfig
+from calm_jax.sweep.cell import BOTH, Configs, SweepCell, make_cell, same_key
+from calm_jax.train.config import PRESETS, presets
 
 MAX_CELLS = 1000
 
 _SHIPPED = PRESETS / "sweeps"
 _KEYS = "model", "autoencoder", "set", "grid"
 _TINY = {"model": "tiny-paper-calm", "autoencoder": "tiny-paper-autoencoder"}
-_SHARED = "block_size", "latent_size"  # on which a model and its autoencoder must agree
-_CONFIG = "config="  # makes the config itself an axis
-_BOTH = "both."  # marks a key as being for both
 
-# An axis: the overrides of each of its points, by the point's label.
-_Axis = dict[str, list[str]]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Scoring(Config):
-    window: Count | None = None  # the run's own
-    samples: Annotated[int, Bound(lambda n: 2 <= n <= 1024, "between 2 and 1024")] = 16
-    max_windows: Count | None = None
-
-
-class RunConfig(NamedTuple):
-    config: str
-    overrides: tuple[str, ...]
-    edition: int = EDITION
-
-    def resolve(self, defaults: dict[str, Any] | None = None) -> TrainConfig:
-        return load_config(self.config, self.overrides, defaults=defaults, edition=self.edition)
-
-
-class SweepCell(NamedTuple):
-    labels: dict[str, str]  # by axis
-    model: RunConfig
-    autoencoder: RunConfig | None  # to train first
-    scoring: Scoring
-
-    @property
-    def folder(self) -> str:
-        """Named after the settings, however they were written and whatever else the grid has."""
-        return f"run-{_digest(self.model, self.autoencoder)}"
-
-    @property
-    def autoencoder_folder(self) -> str:
-        """Cells that ask for the same autoencoder share it."""
-        return f"autoencoder-{_digest(self.autoencoder)}"
-
-
-def _digest(*recipes: RunConfig | None) -> str:
-    settings = [departures(recipe.resolve()) for recipe in recipes if recipe]
-    return json_digest(settings, 10, sort_keys=True)
+_Axis = dict[str, Changes]  # by the labels of its points
 
 
 def shipped() -> list[str]:
@@ -82,152 +30,103 @@ def shipped() -> list[str]:
 
 def read_cells(
     name: str,
-    overrides: Sequence[str] = (),
-    common: Sequence[str] = (),
+    overrides: Overrides = (),
+    common: Overrides = (),
     autoencoder: AutoencoderConfig | None = None,
-    edition: int | None = None,
+    former: FormerPresets | None = None,
 ) -> list[SweepCell]:
     """Every cell, checked.
 
     Args:
-        overrides: One with commas, such as `lr=1e-3,2e-3`, is one more axis.
+        overrides: One with several values, such as `lr=1e-3,2e-3`, is one more axis.
         common: Overrides for the autoencoders too.
         autoencoder: The config of one that is already trained.
-        edition: Of the presets. By default today's.
     """
     sweep = _read(name)
-    fixed = _assignments(sweep.get("set") or {}, "set")
-    grid = _mapping(sweep.get("grid") or {}, "grid")
-    axes = {str(key): _axis(str(key), points) for key, points in grid.items()}
-    for override in [*(f"{_BOTH}{change}" for change in common), *overrides]:
-        key, _, value = override.partition("=")
-        for axis, points in list(axes.items()):
-            if any(_same_key(key, change) for point in points.values() for change in point):
-                if not _same_key(key, axis):
-                    shown = override.removeprefix(_BOTH)
-                    raise InputError(f"{shown} clashes with the axis {axis}, which sets that key.")
-                del axes[axis]
-        if "," in value and not value.startswith("{"):
-            axes[key] = _axis(key, [word.strip() for word in value.split(",")])
-        else:
-            fixed.append(override)
+    for_both = {BOTH + key: value for key, value in read_overrides(common).items()}
+    fixed, axes = _fixed_and_varied(sweep, read_overrides(for_both, overrides))
     if not axes:
         raise InputError(f"{name} has no grid. Add an axis, such as lr=1e-3,2e-3.")
-    if (count := math.prod(map(len, axes.values()))) > MAX_CELLS:
-        raise InputError(f"The grid has {count:,} cells, and the limit is {MAX_CELLS:,}.")
+    configs = Configs(sweep["model"], sweep.get("autoencoder"), former)
 
-    def cell(point: tuple[str, ...]) -> SweepCell:
-        labels = dict(zip(axes, point, strict=True))
-        changes = fixed + [change for axis in axes for change in axes[axis][labels[axis]]]
+    def cell(labels: Labels) -> SweepCell:
+        points = [axes[axis][label] for axis, label in labels.items()]
         try:
-            return make_cell(sweep, labels, changes, autoencoder, edition or EDITION)
+            return make_cell(configs, labels, read_overrides(fixed, *points), autoencoder)
         except InputError as error:
-            where = ", ".join(f"{axis}={label}" for axis, label in labels.items())
-            raise InputError(f"At {where}: {error}") from None
+            raise InputError(f"At {show_labels(labels)}: {error}") from None
 
-    return [cell(point) for point in itertools.product(*axes.values())]
+    return [cell(labels) for labels in combinations(axes, MAX_CELLS)]
 
 
-def _read(name: str) -> dict[str, Any]:
+def _fixed_and_varied(sweep: JsonObject, overrides: Changes) -> tuple[Changes, dict[str, _Axis]]:
+    """The changes to every cell, and the axes. An override replaces the file's axis of its key."""
+    fixed = _changes(sweep.get("set") or {}, "set")
+    grid = _mapping(sweep.get("grid") or {}, "grid")
+    axes = {str(key): _axis(str(key), points) for key, points in grid.items()}
+    for key, value in overrides.items():
+        for axis in [axis for axis in axes if _sets(axes[axis], key)]:
+            if not same_key(key, axis):
+                shown = f"{key.removeprefix(BOTH)}={value}"
+                raise InputError(f"{shown} clashes with the axis {axis}, which sets that key.")
+            del axes[axis]
+        values = values_of(key, value)
+        if values == [value]:
+            fixed = read_overrides(fixed, {key: value})
+        else:
+            axes[key] = _axis(key, values)
+    return fixed, axes
+
+
+def _sets(axis: _Axis, key: str) -> bool:
+    return any(same_key(key, other) for changes in axis.values() for other in changes)
+
+
+def _read(name: str) -> JsonObject:
     if name in shipped():
         sweep = read_yaml(_SHIPPED / f"{name.removeprefix('tiny-')}.yaml")
-        tiny = {**_TINY, **sweep.pop("tiny", {})}
+        tiny = _TINY | sweep.pop("tiny", {})
         return sweep | tiny if name.startswith("tiny-") else sweep
     if name in presets():
         return {"model": name}
-    if not is_file(path := as_path(name)):
+    path = as_path(name)
+    if not is_file(path):
         raise InputError(f"{name} is no file, no preset and no sweep ({', '.join(shipped())}).")
     sweep = read_yaml(path)
     if not (isinstance(sweep.get("model"), str) or {"grid", "set"} & sweep.keys()):
         return {"model": name}  # a training config
-    for key in sweep:
-        if key not in _KEYS:
-            raise unknown_key(str(key), _KEYS)
-    configs = {key: str(sweep[key]) for key in ("model", "autoencoder") if key in sweep}
-    if "model" not in configs:
+    unknown = [key for key in sweep if key not in _KEYS]
+    if unknown:
+        raise unknown_key(str(unknown[0]), _KEYS)
+    if "model" not in sweep:
         raise InputError(f"{path} must name the config to vary, as in `model: tiny-calm`.")
+    configs = {key: str(sweep[key]) for key in ("model", "autoencoder") if key in sweep}
     return sweep | {k: v if v in presets() else str(path.parent / v) for k, v in configs.items()}
 
 
-def _mapping(value: Any, name: str) -> dict[Any, Any]:
+def _mapping(value: Json, name: str) -> JsonObject:
     if not isinstance(value, dict):
         raise InputError(f"In a sweep, {name} must hold keys and values.")
     return value
 
 
-def _text(value: Any) -> str:
+def _single(value: Json) -> Json:
     if isinstance(value, dict | list):
         raise InputError("A sweep's values are single. Give a point of several keys a name.")
-    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+    return value
 
 
-def _assignments(settings: Any, name: str) -> list[str]:
-    return [f"{key}={_text(value)}" for key, value in flatten(_mapping(settings, name)).items()]
+def _label(value: Json) -> str:
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(_single(value))
 
 
-def _axis(key: str, points: Any) -> _Axis:
+def _changes(settings: Json, name: str) -> Changes:
+    return {key: _single(value) for key, value in flatten(_mapping(settings, name)).items()}
+
+
+def _axis(key: str, points: Json) -> _Axis:
     if isinstance(points, dict) and points:
-        return {_text(k): _assignments(v or {}, f"grid.{key}.{k}") for k, v in points.items()}
+        return {_label(k): _changes(v or {}, f"grid.{key}.{k}") for k, v in points.items()}
     if not isinstance(points, list) or not points:
         raise InputError(f"In a sweep, grid.{key} must be a list of values, or named points.")
-    return {text: [f"{key}={text}"] for text in map(_text, points)}
-
-
-def _split(change: str) -> tuple[set[str], str]:
-    """Which of "model", "autoencoder" and "eval" an override is for, and the override there."""
-    key, equals, value = change.partition("=")
-    section, _, rest = key.partition(".")
-    if (last := key.rpartition(".")[2]) in _SHARED or key.startswith(_BOTH):
-        return {"model", "autoencoder"}, last + equals + value
-    if section in ("autoencoder", "eval"):
-        return {section}, rest + equals + value
-    return {"model"}, change
-
-
-def _same_key(first: str, second: str) -> bool:
-    """An override may give just the end of its key."""
-    (ours, one), (theirs, other) = _split(first), _split(second)
-    one, other = (f".{change.partition('=')[0]}" for change in (one, other))
-    return bool(ours & theirs) and (one.endswith(other) or other.endswith(one))
-
-
-def make_cell(
-    sweep: dict[str, Any],
-    labels: dict[str, str],
-    changes: list[str],
-    given: AutoencoderConfig | None,
-    edition: int,
-) -> SweepCell:
-    def changes_for(target: str) -> tuple[str, ...]:
-        return tuple(change for targets, change in map(_split, changes) if target in targets)
-
-    pairs = (change.partition("=")[::2] for change in changes_for("eval"))
-    scoring = from_dict(Scoring, {k: None if v == "null" else v for k, v in pairs}, "eval.")
-    named = [change.partition("=")[2] for change in changes if change.startswith(_CONFIG)]
-    changes = [change for change in changes if not change.startswith(_CONFIG)]
-    model = RunConfig([sweep["model"], *named][-1], changes_for("model"), edition)
-    autoencoder = None
-    config = model.resolve({"vocab_size": given.vocab_size} if given else None)
-    frozen = given if isinstance(config.model, CalmConfig) or not named else None
-    if isinstance(config.model, CalmConfig) and not given:
-        if not (name := sweep.get("autoencoder", autoencoder_preset(model.config))):
-            raise InputError("A CALM model needs `autoencoder`, or `autoencoder:` in the sweep.")
-        autoencoder = RunConfig(name, changes_for("autoencoder"), edition)
-        first = autoencoder.resolve()
-        if not isinstance(first.model, AutoencoderConfig):
-            raise InputError(f"{name} is not the config of an autoencoder.")
-        frozen = first.model
-        if frozen.per_token and not config.model.has_logit_head:  # its size may follow K
-            size = f"latent_size={frozen.latent_size}"
-            model = model._replace(overrides=(*model.overrides, size))
-            config = model.resolve()
-        _check(frozen, None, first.data.window)
-    elif not named and any(_split(change)[0] == {"autoencoder"} for change in changes):
-        raise InputError("This sweep has no autoencoder to train, so it takes no autoencoder.KEY.")
-    for window in config.data.window, scoring.window or config.data.window:
-        _check(config.model, frozen, window)
-    return SweepCell(labels, model, autoencoder, scoring)
-
-
-def _check(model: Any, autoencoder: AutoencoderConfig | None, window: int) -> None:
-    TASKS[model.family](model, autoencoder, window, 0, "float32")  # making a task checks it
+    return {_label(value): {key: value} for value in points}

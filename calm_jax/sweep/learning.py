@@ -1,75 +1,94 @@
 """CALM against a token model, at equal training FLOPs."""
 
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from calm_jax._store.migrations.sweeps import FormerPresets
 from calm_jax._store.plots import figure
+from calm_jax._util.overrides import Changes, read_overrides
 from calm_jax._util.paths import Path, as_path
+from calm_jax._util.results import Result, result
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io.run import VALIDATION
-from calm_jax.sweep.grid import RunConfig, SweepCell, make_cell
+from calm_jax.settings.experiments import Learning
+from calm_jax.sweep.cell import Configs, SweepCell, make_cell
 from calm_jax.sweep.run import Sweep
-from calm_jax.train.config import EDITION, TrainConfig
+from calm_jax.train.config import TrainConfig, autoencoder_preset
 from calm_jax.train.cost import config_flops
 from calm_jax.train.metrics import read_metrics
 
 _TOKEN = "token."
 _PAIRS = ("calm", "transformer"), ("calm", "block")
-_CURVE = "valid_windows=96", "valid_samples=4"
 _SCORES = {"brier_1": "Brier-1, %", "brier_2": "Brier-2, %", "brier_lm": "BrierLM"}
 _COSTS = {"train_flops": "Training FLOPs", "seconds": "Training time, s"}
 
 
+@result
+class AutoencoderCost(Result):
+    path: str
+    train_flops: float
+    seconds: float
+
+
+@result
+class LearningResult(Result):
+    """What `compare_learning` returns. Each run is a sweep's cell, with a `curve` of scores."""
+
+    runs: list[JsonObject]
+    autoencoder: AutoencoderCost
+    plot: str
+
+
 def rivals(
-    configs: dict[str, str],
-    overrides: Sequence[str],
-    *,
-    seeds: Sequence[int],
-    points: int,
-    vocab_size: int,
-    edition: int = EDITION,
+    settings: Learning, vocab_size: int, former: FormerPresets | None = None
 ) -> list[SweepCell]:
-    """For each seed, a CALM model and a token model whose steps add up to the same FLOPs.
+    """For each seed, a CALM model and a token model whose steps add up to the same FLOPs."""
+    autoencoder = settings.autoencoder or autoencoder_preset(settings.calm) or "tiny-autoencoder"
+    configs = {
+        "calm": Configs(settings.calm, autoencoder, former),
+        "token": Configs(settings.token, autoencoder, former),
+    }
 
-    Args:
-        configs: Those of "calm", "autoencoder" and "token". All seeds share one autoencoder.
-        overrides: As in a sweep. `token.KEY` is for the token model.
-    """
-    sizes = {"vocab_size": vocab_size}
-    for change in overrides:
-        _refuse_derived(change.partition("=")[0].strip())
-    ours = [change for change in overrides if not change.startswith(_TOKEN)]
-    theirs = [change.removeprefix(_TOKEN) for change in overrides if change.startswith(_TOKEN)]
+    def cell(name: str, changes: Changes, seed: int = 0) -> SweepCell:
+        changes = read_overrides({"eval.samples": 4}, changes, {"seed": seed})
+        return make_cell(configs[name], {"model": name, "seed": str(seed)}, changes)
 
-    def cell(name: str, changes: list[str], seed: int = 0) -> SweepCell:
-        sweep = {"model": configs[name], "autoencoder": configs["autoencoder"]}
-        changes = ["eval.samples=4", *changes, f"seed={seed}"]
-        return make_cell(sweep, {"model": name, "seed": str(seed)}, changes, None, edition)
-
-    def watched(steps: int) -> list[str]:
-        every = -(-steps // points)
-        return [f"valid_every={every}", *_CURVE]
-
-    preset, other = (RunConfig(configs[name], (), edition).resolve() for name in ("calm", "token"))
-    if (kinds := (preset.model.kind, other.model.kind)) not in _PAIRS:
+    ours, theirs = _apart(read_overrides(settings.overrides))
+    presets = {name: one.run(one.model, {}).resolve() for name, one in configs.items()}
+    kinds = tuple(preset.model.kind for preset in presets.values())
+    if kinds not in _PAIRS:
         raise InputError(
             "`calm` and `token` must be of the kinds calm and transformer or block, "
             f"not {' and '.join(kinds)}."
         )
     first = cell("calm", ours)
     assert first.autoencoder
-    config = first.model.resolve(sizes)
-    shared = [f"data.window={config.data.window}", f"dtype={config.dtype or ''}"]
-    theirs = shared + [change for change in ours if change.startswith("eval.")] + theirs
-    budget = config.steps * config_flops(config, first.autoencoder.resolve(sizes).model)
-    steps = max(round(budget / config_flops(cell("token", theirs).model.resolve(sizes), None)), 1)
+    config = first.model.resolve(vocab_size)
+    budget = config.steps * config_flops(config, first.autoencoder.resolve(vocab_size).model)
+
+    theirs = read_overrides({"data.window": config.data.window, "dtype": config.dtype}, theirs)
+    their_step = config_flops(cell("token", theirs).model.resolve(vocab_size), None)
+    their_steps = max(round(budget / their_step), 1)
     changes = {
-        "calm": watched(config.steps) + _lasting(config.steps, preset) + ours,
-        "token": watched(steps) + _lasting(steps, other) + theirs,
+        "calm": read_overrides(_schedule(config.steps, settings.points, presets["calm"]), ours),
+        "token": read_overrides(_schedule(their_steps, settings.points, presets["token"]), theirs),
     }
+    seeds = dict.fromkeys(settings.seeds)
     return [cell(name, changes[name], seed) for seed in seeds for name in changes]
+
+
+def _apart(changes: Changes) -> tuple[Changes, Changes]:
+    """Those for CALM, and those for its rival. Both are scored alike."""
+    for key in changes:
+        _refuse_derived(key)
+    ours = {key: value for key, value in changes.items() if not key.startswith(_TOKEN)}
+    scoring = {key: value for key, value in ours.items() if key.startswith("eval.")}
+    theirs = {key.removeprefix(_TOKEN): changes[key] for key in changes if key not in ours}
+    return ours, scoring | theirs
 
 
 def _refuse_derived(key: str) -> None:
@@ -81,9 +100,17 @@ def _refuse_derived(key: str) -> None:
         raise InputError(f"Both models have CALM's {key.rpartition('.')[2]}. Leave out {key}.")
 
 
-def _lasting(steps: int, preset: TrainConfig) -> list[str]:
+def _schedule(steps: int, points: int, preset: TrainConfig) -> Changes:
     """A rate that decays does so until the last step, in both models."""
-    return [f"steps={steps}"] + [f"decay_until={steps}"] * bool(preset.optimizer.decay_until)
+    changes = {
+        "steps": steps,
+        "valid_every": math.ceil(steps / points),
+        "valid_windows": 96,
+        "valid_samples": 4,
+    }
+    if preset.optimizer.decay_until:
+        changes["decay_until"] = steps
+    return changes
 
 
 def _seconds(run: Path, steps: Sequence[int]) -> np.ndarray:
@@ -93,10 +120,11 @@ def _seconds(run: Path, steps: Sequence[int]) -> np.ndarray:
     return np.interp(steps, [0, *at], [0, *np.cumsum(np.diff(tokens, prepend=0) / speeds)])
 
 
-def _with_curve(row: dict[str, Any]) -> dict[str, Any]:
+def _with_curve(row: JsonObject) -> JsonObject:
     if row["status"] != "done":
         return row
-    run, per_step = as_path(row["path"]), row["train_flops"] / row["step"]
+    run = as_path(row["path"])
+    per_step = row["train_flops"] / row["step"]
     scored = read_metrics(run, VALIDATION)
     *times, total = _seconds(run, [*(point["step"] for point in scored), row["step"]])
     curve = [
@@ -107,31 +135,37 @@ def _with_curve(row: dict[str, Any]) -> dict[str, Any]:
     return row | {"seconds": float(total), "curve": curve}
 
 
-def compare(sweep: Sweep, cells: Sequence[SweepCell]) -> dict[str, Any]:
+def compare(sweep: Sweep, cells: Sequence[SweepCell]) -> LearningResult:
     """Trains and scores what `rivals` gave, and draws the curves."""
     if not len(sweep.data.corpora[0].valid):
         raise InputError(f"{sweep.valid[0]} has no validation split. Prepare it with one.")
-    rows = [_with_curve(row) for row in sweep.run(cells)["cells"]]
-    run, recipe = sweep.out / cells[0].autoencoder_folder, cells[0].autoencoder
-    assert recipe
-    config = recipe.resolve({"vocab_size": sweep.data.tokenizer.vocab_size})
-    autoencoder = {"path": str(run), "train_flops": config.steps * config_flops(config, None)}
-    autoencoder["seconds"] = float(_seconds(run, [config.steps])[0])
-    _plot(rows, autoencoder, plot := sweep.out / "learning.png")
-    return {"runs": rows, "autoencoder": autoencoder, "plot": str(plot)}
+    runs = [_with_curve(row) for row in sweep.run(cells).cells]
+    assert cells[0].autoencoder  # which all seeds share
+    config = cells[0].autoencoder.resolve(sweep.data.tokenizer.vocab_size)
+    folder = sweep.out / cells[0].autoencoder_folder
+    autoencoder = AutoencoderCost(
+        path=str(folder),
+        train_flops=config.steps * config_flops(config, None),
+        seconds=float(_seconds(folder, [config.steps])[0]),
+    )
+    plot = sweep.out / "learning.png"
+    _plot(runs, autoencoder, plot)
+    return LearningResult(runs=runs, autoencoder=autoencoder, plot=str(plot))
 
 
-def _plot(rows: list[dict[str, Any]], autoencoder: dict[str, Any], path: Path) -> None:
-    styles = {"calm": ("CALM", "C0"), "token": ("Token model", "C1")}
+def _style(run: JsonObject) -> tuple[str, str]:
+    """Its name and its colour."""
+    if run["labels"]["model"] == "calm":
+        return "CALM", "C0"
+    return "Block decoder" if run.get("block_size", 1) > 1 else "Token model", "C1"
+
+
+def _plot(runs: list[JsonObject], autoencoder: AutoencoderCost, path: Path) -> None:
     with figure(path, panels=len(_COSTS), rows=len(_SCORES), height=2.9) as panels:
-        pairs = ((score, cost) for score in _SCORES for cost in _COSTS)
-        for axes, (score, cost) in zip(panels, pairs, strict=True):
-            for row in rows:
-                label, colour = styles[row["labels"]["model"]]
-                label = (
-                    "Block decoder" if label != "CALM" and row.get("block_size", 1) > 1 else label
-                )
-                points = np.array([[p[cost], p[score]] for p in row.get("curve", ())], float)
+        for axes, (score, cost) in zip(panels, itertools.product(_SCORES, _COSTS), strict=True):
+            for run in runs:
+                label, colour = _style(run)
+                points = np.array([[p[cost], p[score]] for p in run.get("curve", ())], float)
                 axes.plot(*points.T, "o-", color=colour, markersize=3, label=label)
             axes.axvspan(-autoencoder[cost], 0, color="0.88", label="CALM's autoencoder")
             axes.set(xlabel=_COSTS[cost], ylabel=_SCORES[score])

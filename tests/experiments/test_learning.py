@@ -21,6 +21,7 @@ from calm_jax.models import first_token
 from calm_jax.models.convert import with_token_model
 from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.plan.flops import calm_drawing_flops
+from calm_jax.settings.experiments import Learning
 from calm_jax.sweep.learning import rivals
 from calm_jax.train.config import load_config
 from calm_jax.train.cost import step_flops
@@ -219,8 +220,9 @@ def test_a_steps_flops_include_the_softmax_and_muon():
 
 
 def test_the_rivals_share_their_window_dtype_and_kind_of_schedule():
-    configs = {"calm": "tiny-calm", "autoencoder": "tiny-autoencoder", "token": "tiny-transformer"}
-    pair = functools.partial(rivals, configs, seeds=[3], points=1, vocab_size=2048)
+    def pair(overrides):
+        return rivals(Learning("data", "out", overrides=overrides, seeds=[3], points=1), 2048)
+
     for cell in pair(["steps=500", "window=64", "dtype=bfloat16"]):
         config = cell.model.resolve()
         assert config.optimizer.decay_until == config.steps < 1000

@@ -249,7 +249,7 @@ def test_text_stays_text_in_the_page_and_the_spreadsheet(tmp_path):
     lines = (json.dumps({"question": f"{n} {markup}", "gold": "7"}) for n in range(12))
     (tmp_path / "task.jsonl").write_text("\n".join(lines))
 
-    def launch(job, cell, model, folder, edition):
+    def launch(job, cell, model, folder):
         script = {"rate": cell.kv == "exact", "text": markup + " #### {}"}
         (own := tmp_path / cell.kv).mkdir()
         (own / "config.json").write_text(json.dumps(script))
@@ -352,9 +352,9 @@ def test_right_answers_that_miss_the_deadline_are_not_numerical_error(tmp_path):
             stalled.add(self.question.id)
             return {n: r for n, r in ended.items() if int(r["text"]) >= 1000}, running
 
-    def launch(_, cell, model, folder, edition=None):
+    def launch(_, cell, model, folder):
         engine = (scripted.Scripted if cell.labels["kv"] == "exact" else Stalling)(rate=0.9)
-        return CellRun(cell, cell.open_task(edition), engine, folder, None, engine.clock).run()
+        return CellRun(cell, cell.open_task(), engine, folder, None, engine.clock).run()
 
     [effect] = study(tmp_path, {"a": {}}, launch=launch, kv="exact,k4v2").budgets[0].effects
     parts = {name: part.value for name, part in effect["causes"].items()}
@@ -481,7 +481,7 @@ def test_the_forecast_time_is_what_the_cells_then_take(calm, tmp_path):
     cells, paces, total = open_study(tmp_path, {"a": {}, "b": {}}, **sizes).study.cells, [], 0
     for cell in cells:
         engine, folder = scripted.Scripted(), as_path(tmp_path / cell.name)
-        CellRun(cell, cell.open_task(None), engine, folder, None, engine.clock).run(paces.append)
+        CellRun(cell, cell.open_task(), engine, folder, None, engine.clock).run(paces.append)
         banked = (row for bank in folder.glob("*.jsonl") for row in read_rows(bank))
         total += sum({row["question_id"]: row["latency"] for row in banked}.values())
     assert len(paces) == 4

@@ -5,6 +5,7 @@ import pytest
 from helpers import SMALL_AUTOENCODER
 
 from calm_jax import InputError
+from calm_jax._store.migrations.sweeps import FormerPresets
 from calm_jax.sweep.grid import read_cells, shipped
 from calm_jax.sweep.report import write_report
 from calm_jax.sweep.run import Sweep
@@ -122,5 +123,5 @@ def test_an_axis_of_configs_gets_the_plot_against_flops(tmp_path):
     ],
 )
 def test_a_sweep_of_the_second_release_keeps_its_folders(arguments, folders):
-    cells = read_cells(arguments[0], arguments[1:], edition=2)
+    cells = read_cells(arguments[0], arguments[1:], former=FormerPresets(2))
     assert [cell.folder for cell in cells] == folders
