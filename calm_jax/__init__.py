@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         Head,
         HeadConfig,
         LogitHeadConfig,
+        TokenHeadConfig,
     )
     from calm_jax.io.export import export
     from calm_jax.io.load import Loaded, load
@@ -49,7 +50,8 @@ if TYPE_CHECKING:
     from calm_jax.kernels.paged_attention import paged_attention
     from calm_jax.layers.attention import Attention
     from calm_jax.layers.backbone import Backbone, BaseBackbone
-    from calm_jax.layers.config import BackboneConfig, RopeScaling, Yarn
+    from calm_jax.layers.config import BackboneConfig
+    from calm_jax.layers.shape import RopeScaling, Yarn
     from calm_jax.models import (
         Autoencoder,
         AutoencoderConfig,
@@ -84,7 +86,8 @@ _MODULES = {
     "kernels.paged_attention": ["paged_attention"],
     "cache": ["CacheFormat", "PagedCache"],
     "compress.attention_error": ["attention_error"],
-    "layers.config": ["BackboneConfig", "RopeScaling", "Yarn"],
+    "layers.config": ["BackboneConfig"],
+    "layers.shape": ["RopeScaling", "Yarn"],
     "layers.attention": ["Attention"],
     "layers.backbone": ["Backbone", "BaseBackbone"],
     "heads": [
@@ -97,6 +100,7 @@ _MODULES = {
         "Head",
         "HeadConfig",
         "LogitHeadConfig",
+        "TokenHeadConfig",
     ],
     "models": [
         "Autoencoder",
@@ -176,6 +180,7 @@ __all__ = [
     "Result",
     "RopeScaling",
     "Sample",
+    "TokenHeadConfig",
     "Tokenizer",
     "TrainConfig",
     "TrainingBatch",

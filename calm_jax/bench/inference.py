@@ -21,7 +21,7 @@ from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS
 from calm_jax.eval.language_model import window_sums
 from calm_jax.kernels.paged_attention.pages import PAGE
-from calm_jax.models import BlockTransformer, Calm
+from calm_jax.models import Autoencoder, BlockTransformer, Calm
 from calm_jax.models.base import cache_shape, require_whole_blocks, require_window
 from calm_jax.plan import flops
 
@@ -31,11 +31,11 @@ def _parts(model: Any, context: int, draws: int) -> tuple[Work, Work]:
     config = model.config
     if isinstance(model, Calm):
         coder = model.autoencoder
+        assert isinstance(coder, Autoencoder)
         reading = flops.calm_reading_flops(config, coder.config, context)
         drawing = flops.calm_drawing_flops(config, coder.config, draws)
         inputs = model.backbone, getattr(model, "compressor", ())
-        outputs: Any = model.head, coder.decoder, coder.embedding
-        outputs += (model.first_tokens,) if config.first_token and not config.has_logit_head else ()
+        outputs: Any = model.predictor, coder.decoder, coder.embedding
     elif isinstance(model, BlockTransformer):
         reading, drawing = (
             flops.block_reading_flops(config, context),

@@ -6,121 +6,127 @@ inputs, and one batch. Each layer sees what the layers before it give once they 
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
 
 from calm_jax._util.progress import progress
 from calm_jax.compress.moments import Moments, Recorder, squared_output
 from calm_jax.errors import InputError
 from calm_jax.io.load import place
 from calm_jax.io.stored import Stored, with_weights
-from calm_jax.models import first_token
+from calm_jax.layers.backbone import Backbone, Layer
+from calm_jax.layers.linear import Embedding
+from calm_jax.models import (
+    AnyModelConfig,
+    Autoencoder,
+    AutoencoderConfig,
+    BlockTransformer,
+    BlockTransformerConfig,
+    Calm,
+    CalmConfig,
+)
+from calm_jax.models.autoencoder import Decoder
 from calm_jax.models.base import into_blocks
 from calm_jax.weights import LowBit
 
 
+class _Batch(NamedTuple):
+    tokens: Array
+    x: Array  # what the stage before gave
+    key: PRNGKeyArray
+
+
 class _Stage(NamedTuple):
     prefix: str  # of the names in the module
-    module: Callable[[Any], Any]  # its part of the model
-    run: Callable[[Any, Array, Array], Array]  # of the module, a batch and a key
-    reads_tokens: bool = False  # and not what the stage before it gave
+    part_of: Callable[..., nnx.Module]  # the module, given the model
+    run: Callable[..., Array]  # given the module and a `_Batch`
 
 
-def _embed_tokens(embedding: Any, tokens: Array, _: Array) -> Array:
-    return embedding(tokens)
+def _without(model: nnx.Module, *names: str) -> nnx.Module:
+    model = copy.copy(model)
+    for name in names:
+        delattr(model, name)
+    return model
 
 
-def _embed_blocks(model: Any, tokens: Array, _: Array) -> Array:
+def _without_layers(model: Calm | BlockTransformer) -> nnx.Module:
+    model = copy.copy(model)
+    model.backbone = copy.copy(model.backbone)
+    delattr(model.backbone, "layers")
+    return model
+
+
+def _states(model: Calm | BlockTransformer, batch: _Batch) -> Array:
+    """From what the last layer gave."""
+    assert isinstance(model.backbone, Backbone)
+    return model.state(model.backbone.norm(batch.x), batch.tokens)
+
+
+def _embed_tokens(embedding: Embedding, batch: _Batch) -> Array:
+    return embedding(batch.tokens)
+
+
+def _embed_blocks(model: Calm, batch: _Batch) -> Array:
     if model.config.input == "discrete":
-        model.autoencoder.encode(tokens)  # only so that the encoder is calibrated too
-    return model.embed(tokens)
+        model.autoencoder.encode(batch.tokens)  # only so that the encoder is calibrated too
+    return model.embed(batch.tokens)
 
 
-def _without_backbone_and_head(model: Any) -> Any:
-    model = copy.copy(model)
-    del model.backbone, model.head
-    return model
+def _compress_blocks(model: BlockTransformer, batch: _Batch) -> Array:
+    return model.compressor(model.embedding(into_blocks(batch.tokens, model.block_size)))
 
 
-def _apply_layer(layer: Any, x: Array, _: Array) -> Array:
-    return layer(x)[0]
+def _apply_layer(layer: Layer, batch: _Batch) -> Array:
+    return layer(batch.x)[0]
 
 
-def _sampling_parts(model: Any) -> dict[str, Any]:
-    table = model.first_tokens if model.config.first_token else None
-    return {"norm": model.backbone.norm, "head": model.head, "table": table}
+def _sample(model: Calm, batch: _Batch) -> Array:
+    return model.predictor.sample(_states(model, batch), batch.key, 1)[0]
 
 
-def _sample(parts: Any, x: Array, key: Array) -> Array:
-    hidden = parts["norm"](x)
-    if parts["table"] is None:
-        return parts["head"].sample(hidden, key, 1)[0]
-    return first_token.sample(parts["head"], parts["table"], hidden, key, 1)[0]
+def _decode_tokens(model: BlockTransformer, batch: _Batch) -> Array:
+    state = _states(model, batch)
+    return model.token_states(state[:, :-1], into_blocks(batch.tokens, model.block_size)[:, 1:])
 
 
-def _sample_by_logits(model: Any, tokens: Array, key: Array) -> Array:
-    """The head needs the tokens beside the states, so this runs the backbone once more."""
-    return model.head.sample(model(tokens), key, 1)[0]
+def _encode(autoencoder: Autoencoder, batch: _Batch) -> Array:
+    mean, log_std = autoencoder.encode(batch.tokens)
+    return mean + jnp.exp(log_std) * jax.random.normal(batch.key, mean.shape)
 
 
-def _encode(autoencoder: Any, tokens: Array, key: Array) -> Array:
-    mean, log_std = autoencoder.encode(tokens)
-    return mean + jnp.exp(log_std) * jax.random.normal(key, mean.shape)
+def _decode(decoder: Decoder, batch: _Batch) -> Array:
+    return decoder(batch.x.astype(jnp.float32))
 
 
-def _decode(decoder: Any, latents: Array, _: Array) -> Array:
-    return decoder(latents.astype(jnp.float32))
+def _layer(index: int) -> _Stage:
+    return _Stage(f"backbone.layers.{index}.", lambda m: m.backbone.layers[index], _apply_layer)
 
 
-def _compress_blocks(model: Any, tokens: Array, _: Array) -> Array:
-    return model.compressor(model.embedding(into_blocks(tokens, model.block_size)))
-
-
-def _without_backbone(model: Any) -> Any:
-    model = copy.copy(model)
-    del model.backbone
-    return model
-
-
-def _decode_tokens(model: Any, tokens: Array, _: Array) -> Array:
-    """The decoder needs the tokens beside the states, so this runs the backbone once more."""
-    blocks = into_blocks(tokens, model.block_size)
-    return model.token_states(model(tokens)[:, :-1], blocks[:, 1:])
-
-
-def _layers(config: Any) -> Iterator[_Stage]:
-    for i in range(config.backbone.layers):
-        yield _Stage(f"backbone.layers.{i}.", lambda m, i=i: m.backbone.layers[i], _apply_layer)  # type: ignore[misc]
-
-
-_STAGES: dict[str, Callable[[Any], list[_Stage]]] = {
-    "autoencoder": lambda _: [
-        _Stage("", lambda m: m, _encode),
-        _Stage("decoder.", lambda m: m.decoder, _decode),
-    ],
-    "block": lambda config: [
-        _Stage("", _without_backbone, _compress_blocks),
-        *_layers(config),
-        _Stage("", lambda m: m, _decode_tokens, reads_tokens=True),
-    ],
-    "calm": lambda config: [
-        _Stage("", _without_backbone_and_head, _embed_blocks),
-        *_layers(config),
-        _Stage("", lambda m: m, _sample_by_logits, reads_tokens=True)
-        if config.has_logit_head
-        else _Stage("", _sampling_parts, _sample),
-        _Stage("autoencoder.decoder.", lambda m: m.autoencoder.decoder, _decode),
-    ],
-    "transformer": lambda config: [
-        _Stage("embedding.", lambda m: m.embedding, _embed_tokens),
-        *_layers(config),
-    ],
-}
+def _stages(config: AnyModelConfig) -> list[_Stage]:
+    if isinstance(config, AutoencoderConfig):
+        return [_Stage("", lambda m: m, _encode), _Stage("decoder.", lambda m: m.decoder, _decode)]
+    layers = [_layer(index) for index in range(config.backbone.layers)]
+    if isinstance(config, CalmConfig):
+        return [
+            _Stage("", lambda m: _without(m, "backbone", "head"), _embed_blocks),
+            *layers,
+            _Stage("", lambda m: _without(_without_layers(m), "autoencoder"), _sample),
+            _Stage("autoencoder.decoder.", lambda m: m.autoencoder.decoder, _decode),
+        ]
+    if isinstance(config, BlockTransformerConfig):
+        return [
+            _Stage("", _without_layers, _compress_blocks),
+            *layers,
+            _Stage("", _without_layers, _decode_tokens),
+        ]
+    return [_Stage("embedding.", lambda m: m.embedding, _embed_tokens), *layers]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,19 +146,20 @@ def calibrate(
     seed: int,
 ) -> dict[str, Calibrated]:
     """Quantizes those of the named matrices that the `windows` of tokens reach."""
-    template, arrays, recorder = stored.template(jnp.float32), stored.unstacked(), Recorder()
+    template, arrays = stored.template(jnp.float32), stored.unstacked()
     model = with_weights(template, arrays)
-    texts = [windows[first : first + batch_size] for first in range(0, len(windows), batch_size)]
-    batches = list(texts)
-    keys, stages = jax.random.split(jax.random.key(seed), len(batches)), _STAGES[stored.config.kind]
+    texts = jax.device_put(np.split(windows, range(batch_size, len(windows), batch_size)))
+    keys = jax.random.split(jax.random.key(seed), len(texts))
+    batches = [_Batch(text, text, key) for text, key in zip(texts, keys, strict=True)]
+    stages = _stages(stored.config)
+    recorder = Recorder()
     results: dict[str, Calibrated] = {}
-    with progress("Calibrating", len(stages(stored.config))) as advance:
-        for prefix, part_of, run, reads_tokens in stages(stored.config):
-            batches = list(texts) if reads_tokens else batches
+    with progress("Calibrating", len(stages)) as advance:
+        for prefix, part_of, run in stages:
             waiting = {name.removeprefix(prefix) for name in names if name not in results}
             module = recorder.tapped(place(part_of(model), jnp.float32), waiting)
-            for batch, key in zip(batches, keys, strict=True):
-                jax.block_until_ready(_run(run, module, batch, key))
+            for batch in batches:
+                jax.block_until_ready(_run(run, module, batch))
             for name, moments in recorder.collect().items():
                 if not np.isfinite(moments.gram).all():
                     raise InputError(f"The inputs of {prefix}{name} overflow. Use `method` rtn.")
@@ -162,17 +169,15 @@ def calibrate(
                 results[prefix + name] = Calibrated(weight, *sums)
             model = with_weights(template, arrays)
             module = place(part_of(model), jnp.float32)
-            for index, key in enumerate(keys):
-                batches[index] = np.asarray(_run(run, module, batches[index], key))
+            for index, batch in enumerate(batches):
+                batches[index] = batch._replace(x=jax.device_get(_run(run, module, batch)))
             advance(1)
     return results
 
 
-def _call(run: Callable[..., Array], *arguments: Any) -> Array:
-    return run(*arguments)
-
-
-_run = jax.jit(_call, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def _run(run: Callable[..., Array], module: nnx.Module, batch: _Batch) -> Array:
+    return run(module, batch)
 
 
 @jax.jit

@@ -1,6 +1,6 @@
 """Generative heads: from a backbone state to the next block's latent vector."""
 
-from calm_jax.heads.base import HEADS, Head, HeadConfig
+from calm_jax.heads.base import HEADS, Head, HeadConfig, TokenHeadConfig
 from calm_jax.heads.diffusion import DiffusionHead, DiffusionHeadConfig
 from calm_jax.heads.energy import EnergyHead, EnergyHeadConfig
 from calm_jax.heads.flow import FlowHead, FlowHeadConfig
@@ -18,4 +18,5 @@ __all__ = [
     "HeadConfig",
     "LogitHead",
     "LogitHeadConfig",
+    "TokenHeadConfig",
 ]

@@ -7,7 +7,7 @@ context and the other parts say. A step draws tokens from those logits and obser
 """
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,9 @@ from calm_jax._util.config import Count, Positive
 from calm_jax.core.random import by_row, categorical
 from calm_jax.core.types import Frozen
 from calm_jax.errors import InputError
-from calm_jax.heads.base import HeadConfig
+from calm_jax.heads.base import HeadCosts, HeadSetting, TokenHeadConfig
 from calm_jax.heads.denoiser import Steps
+from calm_jax.heads.predictor import Terms, Upcoming
 from calm_jax.kernels import vocabulary
 from calm_jax.layers.linear import Embedding, Linear
 from calm_jax.layers.mlp_stack import mlp_stack
@@ -32,11 +33,11 @@ _EXPANSION = 2  # of the MLPs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LogitHeadConfig(HeadConfig):
-    """The defaults were tuned on tiny-calm."""
+class LogitHeadConfig(TokenHeadConfig):
+    """The defaults are tiny-calm's."""
 
     kind: ClassVar[str] = "logit"
-    scores_tokens = True
+    has_table = True
 
     blocks: Count = 1
     samples: Count = 1  # noisy observations of each block in training
@@ -44,32 +45,44 @@ class LogitHeadConfig(HeadConfig):
     rank: Count | None = None  # of the logits, by default half of the width
     signal: Positive = 0.8  # at the last step
 
-    def build(self, width: int, latent_size: int, *, rngs: nnx.Rngs) -> Any:
-        raise InputError("The logit head needs an autoencoder's codes. Let `Calm` build it.")
+    def build_on_codes(
+        self, width: int, block_size: int, codes: Frozen, *, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> "LogitHead":
+        return LogitHead(self, width, block_size, codes[...], dtype=dtype, rngs=rngs)
 
-    def build_for(self, width: int, autoencoder: Any, *, dtype: Any, rngs: nnx.Rngs) -> "LogitHead":
-        if not hasattr(autoencoder, "codes"):
-            raise InputError("The logit head needs the built-in autoencoder. Use tiny-paper-calm.")
-        size = autoencoder.config.block_size
-        return LogitHead(self, width, size, autoencoder.codes(), dtype=dtype, rngs=rngs)
+    def check(self, setting: HeadSetting) -> None:
+        if not setting.draws_first_token or setting.block_size == 1:
+            raise InputError(
+                "The logit head draws a first token and then the others. "
+                "It needs token_loss=1, first_token=true and a block_size above 1."
+            )
 
     def table_width(self, width: int) -> int:
         return self.rank or max(width // 2, 1)
 
-    def block_flops(
-        self, width: int, latent_size: int, block_size: int, vocab_size: int, passes: int
-    ) -> int:
-        """For one block whose later tokens are denoised this many times."""
-        rank, code, later = self.table_width(width), latent_size // block_size, block_size - 1
+    def costs(self, setting: HeadSetting, remat: bool) -> HeadCosts:
+        width, size, vocab_size = setting.width, setting.block_size, setting.vocab_size
+        rank, code, later = self.table_width(width), setting.latent_size // size, size - 1
         token = 3 * _EXPANSION * self.blocks * width**2 + rank * (width + vocab_size)
-        denoising = later * (token + code * (vocab_size + later * width))
-        return 2 * (block_size**2 * rank * width + token + passes * denoising)
+        once = 2 * (size**2 * rank * width + token)
+        denoising = 2 * later * (token + code * (vocab_size + later * width))
+        scored = 1 + self.samples * later
+        return HeadCosts(
+            shared_flops=once + denoising,  # draws that begin alike share the first step
+            draw_flops=(self.sampling_steps - 1) * denoising,
+            training_flops=once + self.samples * denoising,
+            activations=scored * width * (8 * self.blocks + 6),
+            gathered_weights=vocab_size * rank,
+            scored_tokens=scored,
+            table_width=rank,
+        )
 
 
 class LogitHead(nnx.Module):
-    """Draws a block's first token from a softmax, and then the rest of its latent as one vector.
+    """A `Head` that draws a block's first token, and then the rest of its latent as one vector.
 
     One network scores every token of the block, so each of them teaches it about all the others.
+    That includes the first token, so it is its own `Predictor`.
     """
 
     def __init__(
@@ -138,27 +151,27 @@ class LogitHead(nnx.Module):
         x = context + parts.reshape(*estimate.shape[:-1], -1)
         return self._scorer(x + (signal * self.signal_in[...]).astype(x.dtype))
 
-    def losses(
+    def loss(
         self,
         state: Float[Array, "*positions state"],
-        targets: Int[Array, "*positions k"],
+        target: Int[Array, "*positions k"],
         key: PRNGKeyArray,
         *,
         rows: Int[Array, "batch"] | None = None,
         remat: bool = False,
-    ) -> tuple[Float[Array, "*positions"], Float[Array, "*positions"]]:
-        """The first token's cross-entropy, and the sum of the later tokens' under noise."""
-        first, later = self.predictions(state, targets, key, rows=rows, remat=remat)
-        return vocabulary.cross_entropy(*first), vocabulary.cross_entropy(*later).sum(-1).mean(-1)
+    ) -> Float[Array, "*positions"]:
+        """The first token's cross-entropy, plus the later tokens' under noise."""
+        first, later = self._predictions(state, target, key, rows, remat)
+        return vocabulary.cross_entropy(*first) + vocabulary.cross_entropy(*later).sum(-1).mean(-1)
 
-    def predictions(
-        self,
-        state: Float[Array, "*positions state"],
-        targets: Int[Array, "*positions k"],
-        key: PRNGKeyArray,
-        *,
-        rows: Int[Array, "batch"] | None = None,
-        remat: bool = False,
+    def terms(
+        self, state: Array, upcoming: Upcoming, key: PRNGKeyArray, rows: Array | None, remat: bool
+    ) -> Terms:
+        first, later = self._predictions(state, upcoming.tokens, key, rows, remat)
+        return Terms(later, first, {})
+
+    def _predictions(
+        self, state: Array, targets: Array, key: PRNGKeyArray, rows: Array | None, remat: bool
     ) -> tuple[vocabulary.Prediction, vocabulary.Prediction]:
         """Of the first token, and of the later ones as [*positions, samples, K − 1]."""
         signal_key, noise_key = jax.random.split(key)
@@ -195,17 +208,17 @@ class LogitHead(nnx.Module):
             logits = self._logits(self._denoise(context, observed, signal)) + observed @ codes.T
             return codes[categorical(key, logits, shape)]
 
-        def step(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[Any, None]:
+        def step(
+            carry: tuple[Array, Array], inputs: tuple[Array, ...]
+        ) -> tuple[tuple[Array, Array], None]:
             (observed, latents), (signal, gain, keys) = carry, inputs
             observed += gain * latents + gain**0.5 * jax.random.normal(keys[0], latents.shape)
             return (observed, guess(observed, signal, keys[1])), None
 
         # Nothing is observed at first, so all n draws share those logits.
         latents = guess(jnp.zeros((*shape[1:], codes.shape[1])), signals[0], keys[0, 1])
-        start, steps = (
-            (jnp.zeros_like(latents), latents),
-            (signals[1:], jnp.diff(signals**2), keys[1:]),
-        )
+        start = jnp.zeros_like(latents), latents
+        steps = signals[1:], jnp.diff(signals**2), keys[1:]
         (_, latents), _ = lax.scan(step, start, steps)
         begun = jnp.broadcast_to(codes[first], (*shape[:-1], codes.shape[1]))
         return jnp.concatenate([begun, latents.reshape(*shape[:-1], -1)], -1)

@@ -8,7 +8,8 @@ from calm_jax._util.paths import Path
 from calm_jax._util.progress import warn
 from calm_jax.errors import InputError
 from calm_jax.io import quantized
-from calm_jax.layers.config import BackboneConfig, Yarn
+from calm_jax.layers.config import BackboneConfig
+from calm_jax.layers.shape import Yarn
 
 CONFIG_NAME = "config.json"
 NO_BLOCK_DECODER = (

@@ -9,12 +9,12 @@ from jaxtyping import Array, Float, Int
 from calm_jax.cache import AnyCache
 from calm_jax.core.mesh import cuda_generation, target_device
 from calm_jax.kernels.attention import causal_attention
-from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import FAN_IN, FAN_OUT, Linear
 from calm_jax.layers.norms import RmsNorm
+from calm_jax.layers.shape import BackboneShape
 
 
-def frequencies(config: BackboneConfig) -> np.ndarray:
+def frequencies(config: BackboneShape) -> np.ndarray:
     """The angle by which each pair of channels turns from one position to the next."""
     half = config.channels // 2
     speeds = config.rope_theta ** -(np.arange(half) / half)
@@ -56,7 +56,7 @@ class Attention(nnx.Module):
     `attention(x, cache)` gives the result and the cache with `x` in it. `x` is [batch, n, width].
     """
 
-    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: BackboneShape, *, rngs: nnx.Rngs) -> None:
         def projection(heads: int) -> Linear:
             outputs = heads * config.channels
             return Linear(config.width, outputs, FAN_OUT, bias=config.qkv_bias, rngs=rngs)

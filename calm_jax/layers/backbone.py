@@ -15,13 +15,13 @@ from jaxtyping import Array, Float
 from calm_jax.cache import AnyCache, ExactCache
 from calm_jax.core.sharding import split_batch
 from calm_jax.layers.attention import Attention
-from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import GatedMlp
 from calm_jax.layers.norms import RmsNorm
+from calm_jax.layers.shape import BackboneShape
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: BackboneShape, *, rngs: nnx.Rngs) -> None:
         self.attention_norm = RmsNorm(config.width, config.norm_eps)
         self.attention = Attention(config, rngs=rngs)
         self.mlp_norm = RmsNorm(config.width, config.norm_eps)
@@ -40,7 +40,7 @@ class BaseBackbone(nnx.Module):
     `config.layers`. `Attention` reads and writes them.
     """
 
-    config: BackboneConfig
+    config: BackboneShape
 
     @abc.abstractmethod
     def extend(
@@ -82,12 +82,12 @@ class Backbone(BaseBackbone):
     scans it. `unstacked` gives each its own arrays, which decoding reads without slicing. If it
     is `offloaded`, those are in host memory, and each is fetched while the one before it runs.
 
-    >>> config = BackboneConfig(layers=2, width=16, feed_forward=32, heads=2)
+    >>> config = BackboneShape(layers=2, width=16, feed_forward=32, heads=2)
     >>> Backbone(config, rngs=nnx.Rngs(0))(jax.numpy.ones((1, 5, 16))).shape
     (1, 5, 16)
     """
 
-    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: BackboneShape, *, rngs: nnx.Rngs) -> None:
         self.config, self.offloaded = config, False
         keys = jax.random.split(rngs.params(), config.layers)
         self.layers: Layer | nnx.List[Layer] = jax.vmap(

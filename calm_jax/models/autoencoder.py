@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +148,12 @@ class BaseAutoencoder(nnx.Module):
     ) -> tuple[Float[Array, "*batch n"], dict[str, Float[Array, "*batch n"]]]:
         """Each block's loss, and any metrics to log by name. For `rows`, see `Calm.loss`."""
 
+    def codes(self) -> Float[Array, "vocab code"]:
+        """Each token's part of a latent's mean, if the autoencoder codes `per_token`."""
+        raise InputError(
+            "A head that trains on tokens needs the built-in autoencoder. Use tiny-paper-calm."
+        )
+
     def decode_lazily(self, latents: Float[Array, "n l"]) -> Reveal:
         """`reveal(rows, position)`, which equals `decode(latents)[rows, position]`.
 
@@ -186,7 +192,6 @@ class Autoencoder(BaseAutoencoder):
         return self.encoder(self.embedding(into_blocks(tokens, self.config.block_size)))
 
     def codes(self) -> Float[Array, "vocab code"]:
-        """Each token's part of a latent's mean, if the autoencoder codes `per_token`."""
         return self.encoder(self.embedding(jnp.arange(self.config.vocab_size)[:, None])).mean
 
     def decode(self, latents: Float[Array, "*blocks l"]) -> Int[Array, "*blocks k"]:
@@ -202,7 +207,9 @@ class Autoencoder(BaseAutoencoder):
         state = self.states_on_demand(latents)
         return lambda rows, position: self.likeliest(state(rows, position))
 
-    def states_on_demand(self, latents: Float[Array, "n l"]) -> Callable[[Array, Any], Array]:
+    def states_on_demand(
+        self, latents: Float[Array, "n l"]
+    ) -> Callable[[Array, Array | int], Array]:
         """Gives `states(latents)[rows, position]`, and runs the token layers on no others."""
         spread = self.decoder.spread(latents.astype(self.embedding.dtype))
         return lambda rows, position: self.decoder.finish(spread[rows, position])

@@ -139,6 +139,10 @@ class BlockTransformer(nnx.Module):
         blocks = self._embed(tokens)
         return join_state(self.backbone(self.compressor(blocks), remat=remat), blocks)
 
+    def state(self, hidden: Array, tokens: Int[Array, "*batch n*k"]) -> Array:
+        """What the decoder reads, from the backbone's states after the blocks of `tokens`."""
+        return join_state(hidden, self._embed(tokens))
+
     def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
         return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)
 

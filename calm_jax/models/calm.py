@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ from calm_jax.cache import AnyCache, ExactCache
 from calm_jax.core.types import Frozen, Posterior
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS, EnergyHeadConfig, HeadConfig
-from calm_jax.heads.base import loss_and_metrics
+from calm_jax.heads.base import HeadCosts, HeadSetting
+from calm_jax.heads.predictor import Predictor, Terms, Upcoming, as_predictor
 from calm_jax.kernels import vocabulary
 from calm_jax.layers.compressor import Compressor
 from calm_jax.layers.config import BACKBONES, BackboneConfig
 from calm_jax.layers.linear import Embedding, Linear
 from calm_jax.layers.norms import LayerNorm
-from calm_jax.models import first_token
 from calm_jax.models.autoencoder import AutoencoderConfig, BaseAutoencoder
 from calm_jax.models.base import Reveal, into_blocks, with_unscored_block
 from calm_jax.models.config import ModelConfig
@@ -48,10 +48,7 @@ class CalmConfig(ModelConfig):
     backbone: BackboneConfig = dataclasses.field(
         default=BackboneConfig(), metadata={"kinds": BACKBONES}
     )
-    head: HeadConfig = dataclasses.field(
-        default=EnergyHeadConfig(),
-        metadata={"kinds": HEADS},
-    )
+    head: HeadConfig = dataclasses.field(default=EnergyHeadConfig(), metadata={"kinds": HEADS})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,27 +64,32 @@ class CalmConfig(ModelConfig):
             )
 
     @property
-    def has_logit_head(self) -> bool:
-        return self.head.scores_tokens
+    def _head_setting(self) -> HeadSetting:
+        return HeadSetting(
+            width=self.backbone.width,
+            latent_size=self.latent_size,
+            block_size=self.block_size,
+            vocab_size=self.vocab_size,
+            scores_first_token=self.token_loss > 0,
+            draws_first_token=self.first_token,
+        )
+
+    def head_costs(self, remat: bool = False) -> HeadCosts:
+        return self.head.costs(self._head_setting, remat)
 
     @property
     def has_output(self) -> bool:
-        return self.token_loss > 0 and not self.tied and not self.has_logit_head
+        return self.token_loss > 0 and not self.tied and not self.head.has_table
 
     def build(self, autoencoder: BaseAutoencoder, *, dtype: DTypeLike, rngs: nnx.Rngs) -> "Calm":
         return Calm(self, autoencoder, dtype=dtype, rngs=rngs)
 
     def check_head(self, autoencoder: AutoencoderConfig | None) -> None:
-        if not self.has_logit_head:
-            return
-        if not self.first_token or self.block_size == 1:
+        self.head.check(self._head_setting)
+        if self.head.trains_on_tokens and autoencoder and not autoencoder.per_token:
             raise InputError(
-                "The logit head draws a first token and then the others. "
-                "It needs token_loss=1, first_token=true and a block_size above 1."
-            )
-        if autoencoder and not autoencoder.per_token:
-            raise InputError(
-                "The logit head needs an autoencoder with per_token=true, such as tiny-autoencoder."
+                f"The {self.head.kind} head needs an autoencoder with per_token=true, "
+                "such as tiny-autoencoder."
             )
 
     def check_autoencoder(self, autoencoder: AutoencoderConfig) -> None:
@@ -136,10 +138,10 @@ class Calm(nnx.Module):
         if config.input != "discrete":
             self.projector = Projector(config.latent_size, width, rngs=rngs)
         self.backbone = config.backbone.build(rngs=rngs)
-        self.head: Any = config.head.build_for(width, autoencoder, dtype=dtype, rngs=rngs)
+        self.head = config.head.build_for(width, autoencoder, dtype=dtype, rngs=rngs)
         if config.has_output:
             self.output = Embedding(config.vocab_size, width, dtype=dtype, rngs=rngs)
-        self.autoencoder: Any = jax.tree.map(
+        self.autoencoder: BaseAutoencoder = jax.tree.map(
             lambda variable: Frozen(
                 variable.get_value(), logical_axes=getattr(variable, "logical_axes", ())
             ),
@@ -164,6 +166,11 @@ class Calm(nnx.Module):
         """The table through which a state scores the next block's first token."""
         return self.output if self.config.has_output else self.embedding
 
+    @property
+    def predictor(self) -> Predictor:
+        """The head, with whatever draws the first token."""
+        return as_predictor(self.head, self.first_tokens if self.config.first_token else None)
+
     def embed(self, tokens: Int[Array, "*batch n*k"]) -> Float[Array, "*batch n width"]:
         """The backbone's input for each block."""
         return self._embed(
@@ -183,12 +190,11 @@ class Calm(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "*batch n*k"]) -> Float[Array, "*batch n width"]:
         """The state after each block, which predicts the next one."""
-        return self._state(self.backbone(self.embed(tokens)), tokens)
+        return self.state(self.backbone(self.embed(tokens)), tokens)
 
-    def _state(self, hidden: Array, tokens: Array) -> Array:
-        if self.config.has_logit_head:
-            return self.head.state(hidden, into_blocks(tokens, self.block_size))
-        return hidden
+    def state(self, hidden: Array, tokens: Int[Array, "*batch n*k"]) -> Array:
+        """What the head reads, from the backbone's states after the blocks of `tokens`."""
+        return self.predictor.state(hidden, into_blocks(tokens, self.block_size))
 
     def loss(
         self,
@@ -245,27 +251,18 @@ class Calm(nnx.Module):
         first_loss = None if first is None else vocabulary.summed_cross_entropy(*first, weights)
         return self._combined(head, first_loss, jax.tree.map(summed, metrics))
 
-    def _terms(
-        self, tokens: Array, key: PRNGKeyArray, rows: Array | None, remat: bool
-    ) -> tuple[Array | vocabulary.Prediction, vocabulary.Prediction | None, dict[str, Array]]:
-        """The head's losses or its prediction, any prediction of the first token, and metrics."""
+    def _terms(self, tokens: Array, key: PRNGKeyArray, rows: Array | None, remat: bool) -> Terms:
         posterior = self._encode(tokens)
         hidden = self.backbone(self._embed(tokens, posterior), remat=remat)
         # The last block rides along unscored, so that a power-of-two length stays one.
-        upcoming = jnp.roll(into_blocks(tokens, self.block_size), -1, axis=-2)
-        if self.config.has_logit_head:
-            state = self._state(hidden, tokens)
-            first, later = self.head.predictions(state, upcoming, key, rows=rows, remat=remat)
-            return later, first, {}
-        target = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
-        states, firsts = hidden, upcoming[..., 0]
-        if self.config.first_token:
-            states = first_token.given(self.first_tokens, hidden, firsts)
-        losses, metrics = loss_and_metrics(self.head, states, target, key, rows=rows, remat=remat)
-        if not self.config.token_loss:
-            return losses, None, metrics
-        table = self.first_tokens.weight.as_table()
-        return losses, vocabulary.Prediction(hidden, table, firsts), metrics
+        blocks = jnp.roll(into_blocks(tokens, self.block_size), -1, axis=-2)
+        latents = Posterior(*(jnp.roll(moment, -1, axis=-2) for moment in posterior))
+        upcoming = Upcoming(blocks, blocks if self.config.head.trains_on_tokens else latents)
+        terms = self.predictor.terms(self.state(hidden, tokens), upcoming, key, rows, remat)
+        if terms.first is None and self.config.token_loss:
+            table = self.first_tokens.weight.as_table()
+            return terms._replace(first=vocabulary.Prediction(hidden, table, blocks[..., 0]))
+        return terms
 
     def _combined(
         self, head: Array, first: Array | None, metrics: dict[str, Array]
@@ -282,25 +279,20 @@ class Calm(nnx.Module):
         self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n*k"]
     ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
         hidden, caches = self.backbone.extend(caches, self.embed(tokens))
-        return self._state(hidden, tokens), caches
-
-    def _latents(self, hidden: Array, key: PRNGKeyArray, n: int) -> Array:
-        if self.config.first_token and not self.config.has_logit_head:
-            return first_token.sample(self.head, self.first_tokens, hidden, key, n)
-        return self.head.sample(hidden, key, n)
+        return self.state(hidden, tokens), caches
 
     def draw(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Int[Array, "n *positions k"]:
-        return self.autoencoder.decode(self._latents(hidden, key, n))
+        return self.autoencoder.decode(self.predictor.sample(hidden, key, n))
 
     def draw_lazily(self, hidden: Float[Array, "width"], key: PRNGKeyArray, n: int) -> Reveal:
-        return self.autoencoder.decode_lazily(self._latents(hidden, key, n))
+        return self.autoencoder.decode_lazily(self.predictor.sample(hidden, key, n))
 
     def draw_each_lazily(
         self, hidden: Float[Array, "positions width"], keys: Key[Array, "n positions"]
     ) -> Reveal:
-        draw = jax.vmap(lambda state, key: self._latents(state, key, 1)[0])
+        draw = jax.vmap(lambda state, key: self.predictor.sample(state, key, 1)[0])
         return self.autoencoder.decode_lazily(
             lax.collapse(jax.vmap(draw, (None, 0))(hidden, keys), 0, 2)
         )
@@ -312,17 +304,12 @@ class Calm(nnx.Module):
     def first_logits(
         self, hidden: Float[Array, "*positions width"]
     ) -> Float[Array, "*positions vocab"]:
-        if self.config.has_logit_head:
-            return self.head.first_logits(hidden)
-        return first_token.logits(self.first_tokens, hidden)
+        return self.predictor.first_logits(hidden)
 
     def draw_lazily_after(
         self, hidden: Float[Array, "width"], first: Int[Array, ""], key: PRNGKeyArray, n: int
     ) -> Reveal:
-        if self.config.has_logit_head:
-            return self.autoencoder.decode_lazily(self.head.sample_after(hidden, first, key, n))
-        state = first_token.given(self.first_tokens, hidden, first)
-        return self.autoencoder.decode_lazily(self.head.sample(state, key, n))
+        return self.autoencoder.decode_lazily(self.predictor.sample_after(hidden, first, key, n))
 
     def unstacked(self) -> Self:
         """The same model with separate arrays for each layer, which decodes faster."""

@@ -1,8 +1,5 @@
 """FLOPs per token: two for each use of a matrix weight, and thrice that with its gradient."""
 
-from typing import cast
-
-from calm_jax.heads import LogitHeadConfig
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import AutoencoderConfig, BlockTransformerConfig, CalmConfig, TransformerConfig
 
@@ -80,18 +77,8 @@ def calm_drawing_flops(config: CalmConfig, autoencoder: AutoencoderConfig, draws
     mlps = autoencoder.decoder_layers // 2 * 3 * autoencoder.feed_forward
     spared = 2 * (config.block_size - 1) * autoencoder.width * (mlps + autoencoder.vocab_size)
     decoding = draws * (_decoder(autoencoder) - spared * (draws > 1))
-    if config.has_logit_head:
-        logit = cast(LogitHeadConfig, config.head)
-        # Draws that begin alike share the first step.
-        passes = 1 + draws * (logit.sampling_steps - 1)
-        return decoding + logit.block_flops(*_sizes(config), passes)
-    head = config.head.sampling_flops(config.backbone.width, config.latent_size)
-    logits = 2 * config.backbone.width * config.vocab_size * config.first_token
-    return logits + draws * head + decoding
-
-
-def _sizes(config: CalmConfig) -> tuple[int, int, int, int]:
-    return config.backbone.width, config.latent_size, config.block_size, config.vocab_size
+    head = config.head_costs()
+    return head.shared_flops + draws * head.draw_flops + decoding
 
 
 def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
@@ -103,11 +90,6 @@ def calm_inference_flops(config: CalmConfig, autoencoder: AutoencoderConfig, win
 def calm_training_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
     """Causal attention reads half of the window on average."""
     trunk = _calm_trunk(config, window // 2)
-    if config.has_logit_head:
-        logit = cast(LogitHeadConfig, config.head)
-        head = logit.block_flops(*_sizes(config), logit.samples)
-        encoder = _encoder(autoencoder) * (config.input != "discrete")  # the codes are stored
-        return (3 * (trunk + head) + encoder) / config.block_size
-    head = config.head.training_flops(config.backbone.width, config.latent_size)
-    head += 2 * config.backbone.width * config.vocab_size * (config.token_loss > 0)
-    return (3 * (trunk + head) + _encoder(autoencoder)) / config.block_size
+    needs_posterior = config.input != "discrete" or not config.head.trains_on_tokens
+    encoder = _encoder(autoencoder) if needs_posterior else 0
+    return (3 * (trunk + config.head_costs().training_flops) + encoder) / config.block_size

@@ -4,9 +4,8 @@ They count what is alive at the peak. The counts of saved activations are those 
 schedules.
 """
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from calm_jax.heads import LogitHeadConfig
 from calm_jax.kernels.vocabulary.one_pass import rows_in_a_chunk
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import AutoencoderConfig, BlockTransformerConfig, CalmConfig, TransformerConfig
@@ -71,20 +70,15 @@ def _whole_weights(backbone: BackboneConfig, others: int, share: Share) -> float
 
 def calm_bytes(config: CalmConfig, share: Share) -> int:
     width, blocks = config.backbone.width, share.tokens / config.block_size
-    if config.has_logit_head:
-        logit = cast(LogitHeadConfig, config.head)
-        scored = 1 + logit.samples * (config.block_size - 1)
-        kept = scored * width * (8 * logit.blocks + 6)
-        loss = _loss_bytes(scored * blocks, config.vocab_size, logit.table_width(width), share)
-        head = config.vocab_size * logit.table_width(width)
-    else:
-        kept = config.head.training_activations(width, config.latent_size, share.remat)
-        loss = _loss_bytes(blocks, config.vocab_size, width, share) if config.token_loss else 0
-        head = config.head.parameters(width, config.latent_size)
-    after = blocks * kept * share.itemsize + loss
+    head = config.head_costs(share.remat)
+    after = blocks * head.activations * share.itemsize
+    if head.scored_tokens:
+        after += _loss_bytes(
+            head.scored_tokens * blocks, config.vocab_size, head.table_width, share
+        )
     activations = _activations(config.backbone, blocks, after, share)
     table = _whole_table(config.vocab_size, width, share)
-    whole = table + _whole_weights(config.backbone, head, share)
+    whole = table + _whole_weights(config.backbone, head.gathered_weights, share)
     return round(_gradients_and_casts(share) + whole + activations)
 
 

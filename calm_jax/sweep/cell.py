@@ -100,7 +100,7 @@ def make_cell(
     frozen = given if is_calm or not varies_config else None
     if isinstance(config.model, CalmConfig) and not given:
         autoencoder, frozen = _autoencoder_for(name, configs, changes)
-        if frozen.per_token and not config.model.has_logit_head:  # its size may follow K
+        if frozen.per_token and not config.model.head.trains_on_tokens:  # its size may follow K
             sized = read_overrides(model_changes, {"latent_size": frozen.latent_size})
             model = configs.run(name, sized)
             config = model.resolve()

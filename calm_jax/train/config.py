@@ -24,7 +24,7 @@ from calm_jax._util.paths import Path, as_path, is_file, several
 from calm_jax._util.types import JsonObject
 from calm_jax._util.yaml_files import read_yaml
 from calm_jax.errors import InputError
-from calm_jax.heads import HEADS, LogitHeadConfig
+from calm_jax.heads import HEADS
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import (
     MODELS,
@@ -177,7 +177,8 @@ def _keeping_code_size(
         return raw
     if autoencoder and autoencoder.per_token and new.get("model.kind") == CalmConfig.kind:
         return _merge(raw, {"model": {"latent_size": autoencoder.latent_size}})
-    if not (new.get("model.per_token") or new.get("model.head.kind") == LogitHeadConfig.kind):
+    head = HEADS.get(str(new.get("model.head.kind")))
+    if not (new.get("model.per_token") or (head and head.trains_on_tokens)):
         return raw
     sizes = {
         "block_size": old.get("model.block_size", AutoencoderConfig.block_size),

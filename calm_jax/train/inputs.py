@@ -23,6 +23,7 @@ from calm_jax.models import (
     Autoencoder,
     AutoencoderConfig,
     BlockTransformerConfig,
+    CalmConfig,
     TransformerConfig,
 )
 from calm_jax.text import tfds
@@ -167,7 +168,8 @@ def require_useful_autoencoder(
     """Before a run begins, since CALM can write only what its autoencoder decodes."""
     if autoencoder is None:
         return
-    if autoencoder.config.per_token and not getattr(config.model, "has_logit_head", False):
+    needs_codes = isinstance(config.model, CalmConfig) and config.model.head.trains_on_tokens
+    if autoencoder.config.per_token and not needs_codes:
         warn(
             "Only the logit head learns well from an autoencoder with per_token. "
             "Give this head one without, such as tiny-paper-autoencoder."

@@ -184,7 +184,7 @@ def assumed_autoencoder(model: Any, name: str, given: str | None = None) -> Any:
     shared = ("vocab_size",) if given else ("vocab_size", "block_size", "latent_size")
     sizes = {key: getattr(model, key) for key in shared}
     if not given:
-        sizes["per_token"] = model.has_logit_head
+        sizes["per_token"] = model.head.trains_on_tokens
     return dataclasses.replace(frozen, **sizes)
 
 

@@ -15,9 +15,9 @@ from calm_jax.bench.models import random_weights
 from calm_jax.compress import calibration
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.errors import InputError
+from calm_jax.heads.predictor import as_predictor
 from calm_jax.io.run import read_run
 from calm_jax.io.stored import Stored
-from calm_jax.models import first_token
 from calm_jax.models.convert import with_token_model
 from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.plan.flops import calm_drawing_flops
@@ -90,7 +90,7 @@ def test_first_tokens_follow_their_softmax():
     model, draws = random_calm(), 20_000
     hidden = np.random.default_rng(0).normal(size=(2, 24)).astype(np.float32) / 2
     echo = SimpleNamespace(sample=lambda states, key, n: states[None])
-    states = first_token.sample(echo, model.embedding, hidden, jax.random.key(0), draws)
+    states = as_predictor(echo, model.embedding).sample(hidden, jax.random.key(0), draws)
     firsts = ((states - hidden) @ standardized_table(model).T).argmax(-1)
     weights = np.exp(hidden @ np.asarray(model.embedding.weight.as_table(), float).T)
     for drawn, law in zip(firsts.T, weights, strict=True):
@@ -171,7 +171,8 @@ def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_
 def test_calibration_draws_latents_as_the_model_does():
     model, key = random_calm(token_loss=1, first_token=True, tied=False), jax.random.key(0)
     x = np.random.default_rng(0).normal(size=(2, 5, 24)).astype(np.float32)
-    latents = calibration._sample(calibration._sampling_parts(model), x, key)
+    batch = calibration._Batch(np.zeros((2, 20), np.int32), x, key)
+    latents = calibration._sample(calibration._without_layers(model), batch)
     tokens = model.draw(model.backbone.norm(x), key, 1)[0]
     np.testing.assert_array_equal(model.autoencoder.decode(latents), tokens)
 

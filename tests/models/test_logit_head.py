@@ -1,19 +1,22 @@
 import dataclasses
 import itertools
 import json
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import multiplied
+from helpers import ROOT, losses, multiplied
 from scipy import special, stats
 
 import calm_jax
 from calm_jax.bench.models import random_weights
 from calm_jax.heads import LogitHead, LogitHeadConfig
+from calm_jax.heads.predictor import Upcoming
 from calm_jax.io.stored import Stored
+from calm_jax.kernels.vocabulary import cross_entropy
 from calm_jax.plan.flops import calm_drawing_flops
 from calm_jax.sweep.grid import read_cells
 from calm_jax.train.config import load_config
@@ -66,7 +69,7 @@ def test_without_a_signal_the_losses_are_those_of_the_law_that_one_step_draws_fr
     model = jax.tree.map(lambda x: 5 * x, head(sampling_steps=1, signal=1e-9))
     state, key = model.state(jnp.linspace(-1, 1, 8), jnp.array([0, 2, 1])), jax.random.key(0)
     targets = np.array(list(itertools.product(range(3), repeat=3)))
-    law = np.exp(-np.sum(model.losses(jnp.tile(state, (27, 1)), targets, key), 0, float))
+    law = np.exp(-np.float64(model.loss(jnp.tile(state, (27, 1)), targets, key)))
     assert law.sum() == pytest.approx(1, abs=1e-5) and law.max() > 2 * law.min()
     tokens = (model.sample(state, key, 40_000).reshape(-1, 3, 2) @ CODES.T).argmax(-1)
     counts = np.bincount(tokens @ np.array([9, 3, 1]), minlength=27)
@@ -77,7 +80,9 @@ def test_with_a_silent_network_the_loss_is_what_the_channel_leaves_unknown():
     model = head(signal=1.2, samples=20_000)
     model.out = jax.tree.map(jnp.zeros_like, model.out)
     state = model.state(jnp.zeros(8), jnp.arange(3))
-    first, later = model.losses(state, jnp.array([0, 1, 1]), jax.random.key(0))
+    tokens, key = jnp.array([0, 1, 1]), jax.random.key(0)
+    first = cross_entropy(*model.terms(state, Upcoming(tokens, tokens), key, None, False).first)
+    later = model.loss(state, tokens, key) - first
     rng = np.random.default_rng(0)
     signal = 1.2 * rng.uniform(-2, 3, (200_000, 1)).clip(0, 1)
     seen = signal * CODES[1] + rng.normal(size=(200_000, 2))
@@ -98,13 +103,34 @@ def test_a_draws_flops_are_those_of_its_program(changes):
 
 
 @pytest.fixture(scope="module")
-def runs(calm, data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("logit")
+def codes(calm, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("codes")
     coding = "steps=150", "decay_until=150", "window=64", "--data", data
-    calm("train", "tiny-autoencoder", *coding, "--out", folder / "codes")
-    inputs = "--data", data, "--autoencoder", folder / "codes", "--out", folder / "calm"
+    calm("train", "tiny-autoencoder", *coding, "--out", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(calm, data, codes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logit")
+    inputs = "--data", data, "--autoencoder", codes, "--out", folder
     calm("train", "tiny-calm", *SMALL, "steps=300", "decay_until=300", *inputs)
-    return folder / "codes", folder / "calm"
+    return codes, folder
+
+
+@pytest.mark.trains
+def test_the_guides_head_on_tokens_learns_to_count(calm, data, codes, tmp_path):
+    page = (ROOT / "docs" / "guide" / "extending.md").read_text()
+    [example] = [x for x in re.findall(r"```python\n(.*?)```", page, re.S) if "TokenHead" in x]
+    exec(example, {"__name__": __name__})
+    keys = *SMALL, "head.kind=softmax", "steps=100", "decay_until=100"
+    calm("train", "tiny-calm", *keys, "--data", data, "--autoencoder", codes, "--out", tmp_path)
+    assert losses(tmp_path)[-1][1] < 0.5 * losses(tmp_path)[0][1]
+    options = "--prompt", " one two three four five six seven", "--max-new-tokens", 8
+    [output] = calm("generate", tmp_path, *options, "--temperature", 0.25)["outputs"]
+    assert output["text"] == " eight nine zero one two three four five"
+    trained, autoencoder = (calm_jax.load(run).model for run in (tmp_path, codes))
+    np.testing.assert_allclose(trained.head.codes[...], autoencoder.codes(), atol=1e-5)
 
 
 def test_each_part_of_the_latent_is_its_own_tokens_code_and_training_leaves_the_codes(runs):
@@ -141,7 +167,7 @@ def test_a_token_model_converts_to_the_preset(calm, data, runs, tmp_path):
     inputs = "--init", tmp_path / "base", "--autoencoder", runs[0], "--data", data
     calm("train", "tiny-calm", "window=64", "steps=2", *inputs, "--out", tmp_path / "calm")
     config = calm_jax.load(tmp_path / "calm").model.config
-    assert config.has_logit_head and config.backbone.width == 32
+    assert config.head.kind == "logit" and config.backbone.width == 32
 
 
 def test_settings_that_a_preset_does_not_fit_are_refused(calm, data, tmp_path):
@@ -159,7 +185,7 @@ def test_settings_that_a_preset_does_not_fit_are_refused(calm, data, tmp_path):
     with pytest.raises(calm_jax.InputError, match=r"per_token=true.*tiny-calm-v1"):
         load_config("tiny-calm", autoencoder=joint)
     per_token = dataclasses.replace(joint, per_token=True)
-    assert load_config("tiny-calm", autoencoder=per_token).model.has_logit_head
+    assert load_config("tiny-calm", autoencoder=per_token).model.head.kind == "logit"
     with pytest.raises(calm_jax.InputError, match="per_token=true"):
         load_config(
             "calm-s", ["head.kind=logit", "token_loss=1", "first_token=true"], autoencoder=joint

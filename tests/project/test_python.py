@@ -69,7 +69,8 @@ def test_the_guides_muon_orthogonalises_each_layer_and_no_table():
 
 @pytest.mark.trains
 def test_plug_ins_train_generate_and_load(data, tmp_path):
-    _, backbone, autoencoder = map(run, examples("extending.md"))
+    gaussian, _, *others = examples("extending.md")
+    _, backbone, autoencoder = map(run, [gaussian, *others])
     keys = {"latent_size": 8, "window": 32, "warmup": 5, "lr": 2e-2, "steps": 40}
     first, second = tmp_path / "autoencoder", tmp_path / "calm"
     calm_jax.train_model(
