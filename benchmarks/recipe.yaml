@@ -1,7 +1,7 @@
-# What each part of tiny-calm-v1 contributes: `calm sweep benchmarks/recipe.yaml`.
+# What each part of tiny-flow-calm contributes: `calm sweep benchmarks/recipe.yaml`.
 # Every point but the first gives up a part, at half the preset's length.
-model: tiny-calm-v1
-autoencoder: tiny-autoencoder-v1
+model: tiny-flow-calm
+autoencoder: tiny-flow-autoencoder
 set: {steps: 1000, decay_until: 1000, eval.samples: 4}
 grid:
   change:

@@ -70,8 +70,8 @@ if TYPE_CHECKING:
     from calm_jax.study.api import run_study
     from calm_jax.sweep.api import compare_learning, run_sweep
     from calm_jax.text.tokenizer import Tokenizer
-    from calm_jax.train.api import preset, train_model
-    from calm_jax.train.config import TrainConfig
+    from calm_jax.train.api import train_model
+    from calm_jax.train.config import TrainConfig, preset
     from calm_jax.train.own_loop import TrainingBatch, batches, init_model, training_loss
     from calm_jax.train.plan_api import plan_run
 
@@ -130,8 +130,8 @@ _MODULES = {
     "io.save": ["save"],
     "io.export": ["export"],
     "data.prepare": ["prepare"],
-    "train.config": ["TrainConfig"],
-    "train.api": ["preset", "train_model"],
+    "train.config": ["TrainConfig", "preset"],
+    "train.api": ["train_model"],
     "train.own_loop": ["TrainingBatch", "batches", "init_model", "training_loss"],
     "train.plan_api": ["plan_run"],
     "compress.model": ["compress_model"],

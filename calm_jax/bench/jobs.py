@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from calm_jax._store.plots import check_plot
+from calm_jax._util.overrides import Overrides, read_overrides, without_none
 from calm_jax._util.paths import PathLike, as_path, several
 from calm_jax._util.progress import progress, warn
 from calm_jax.bench.attention import bench_attention
@@ -27,7 +28,7 @@ from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS
 from calm_jax.io.load import load
 from calm_jax.plan.chips import peak_flops
-from calm_jax.train.config import Overrides, as_assignments, load_config
+from calm_jax.train.config import load_config
 
 Numbers = int | Sequence[int]
 
@@ -84,8 +85,7 @@ def train(
 ) -> dict[str, Any]:
     devices, flags = as_mesh(mesh), {"batch_size": batch_size, "dtype": dtype}
     usual = f"batch_size={devices.size * (1 if jax.default_backend() == 'cpu' else 4)}"
-    given = as_assignments({key: value for key, value in flags.items() if value is not None})
-    resolved = load_config(config, [usual, *as_assignments(overrides), *given])
+    resolved = load_config(config, read_overrides([usual], overrides, without_none(flags)))
     with exact_products(precision := compute_dtype(resolved.dtype)):
         [row] = measure([training(config, resolved, devices)], precision, repeats)
     result = {**conditions(precision, repeats), "rows": [row]}

@@ -11,9 +11,10 @@ from calm_jax.bench.roofline import Work
 from calm_jax.bench.workload import Workload
 from calm_jax.core.types import compute_dtype
 from calm_jax.io.stored import abstract_model
+from calm_jax.plan.memory import compiled_bytes
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig
-from calm_jax.train.plan import assumed_autoencoder, compiled_bytes
+from calm_jax.train.plan import assumed_autoencoder
 from calm_jax.train.tasks import TASKS
 
 
@@ -21,7 +22,9 @@ def training(name: str, config: TrainConfig, mesh: Mesh) -> Workload:
     dtype, frozen = compute_dtype(config.dtype), assumed_autoencoder(config.model, name)
     task = TASKS[config.model.family](config.model, frozen, config.data.window, -1, dtype)
     program.require_even_batch(config, mesh)
-    autoencoder = frozen and random_weights(abstract_model(frozen, None, dtype), config.seed)
+    autoencoder = (
+        random_weights(abstract_model(frozen, None, dtype), config.seed) if frozen else None
+    )
     state = program.fresh_state(task, config, autoencoder, None, mesh)
     batch, rng = program.abstract_batch(config, mesh), np.random.default_rng(config.seed)
     ids = rng.integers(config.model.vocab_size, size=batch.shape, dtype=np.int32)

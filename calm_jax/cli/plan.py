@@ -1,13 +1,12 @@
 """`calm plan`"""
 
-from typing import Annotated, Any
-
-from typer import Argument, Option
-
 import calm_jax
 from calm_jax.cli import options
+from calm_jax.cli.flags import with_flags
 from calm_jax.cli.output import report
 from calm_jax.cli.runtime import compile_without_a_tpu
+from calm_jax.plan.result import Plan
+from calm_jax.settings.training import Planning
 
 _REPORT = """\
 Parameters  {parameters:,} trainable
@@ -20,7 +19,7 @@ Memory      {used:.1f} of {limit:.0f} GiB on a chip ({source})
 """
 
 
-def _describe(result: dict[str, Any], topology: str) -> str:
+def _describe(result: Plan, topology: str) -> str:
     used, limit = result["bytes_per_chip"] / 2**30, result["chip_bytes"] / 2**30
     source = "by the compiler" if result["compiled"] and result["fits"] else "estimated"
     verdict = f"It {'fits' if result['fits'] else 'does NOT fit'} on {topology}."
@@ -30,7 +29,7 @@ def _describe(result: dict[str, Any], topology: str) -> str:
     return f"{report}{verdict} {result.get('compiler_message', '')}".rstrip()
 
 
-def _describe_cache(result: dict[str, Any]) -> str:
+def _describe_cache(result: Plan) -> str:
     from calm_jax.cache.size import show_bytes
 
     size, exact = result["cache_bytes"], result["exact_cache_bytes"]
@@ -43,51 +42,11 @@ def _describe_cache(result: dict[str, Any]) -> str:
     return text
 
 
-def command(
-    config: Annotated[
-        str, Argument(help="A YAML file or a preset, or a model if only its cache is to be sized.")
-    ],
-    overrides: options.Overrides = None,
-    topology: Annotated[
-        str, Option(help="Such as v5e-256, v5p-128, 2xv6e-64 (two slices) or h100-8.")
-    ] = "v5e-256",
-    chip: Annotated[
-        str | None, Option(metavar="TFLOPS,GIB", help="For the topology chip-N, such as 362,48.")
-    ] = None,
-    data: Annotated[
-        list[str] | None, Option(metavar="DIR", help="Prepared data, to count the passes over it.")
-    ] = None,
-    mesh: Annotated[str | None, Option(help="Judge this mesh instead of suggesting one.")] = None,
-    autoencoder: Annotated[
-        str | None,
-        Option(metavar="CONFIG", help="The frozen autoencoder's. By default the matching preset."),
-    ] = None,
-    mfu: Annotated[
-        float, Option(min=0.001, max=1, help="The share of peak FLOPs to assume.")
-    ] = 0.4,
-    compile: Annotated[
-        bool, Option("--compile", help="Ask the TPU compiler, which needs libtpu but no TPU.")
-    ] = False,
-    kv: options.Kv = "exact",
-    batch_size: Annotated[
-        int, Option(min=1, metavar="N", help="The sequences in the cache at a time.")
-    ] = 1,
-    length: Annotated[
-        int | None,
-        Option(min=1, metavar="TOKENS", help="Of each, with its prompt. By default the context."),
-    ] = None,
-    prompt_length: Annotated[
-        int, Option(min=0, metavar="TOKENS", help="Of a prompt that they all share.")
-    ] = 0,
-    kv_budget: Annotated[
-        str | None, Option(metavar="SIZE", help="Count the attempts that fit in, say, 2GiB.")
-    ] = None,
-    dtype: Annotated[options.Precision, Option(help="Of the cache.")] = options.Precision.bfloat16,
-    as_json: options.Json = False,
-) -> None:
+@with_flags
+def command(settings: Planning, as_json: options.Json = False) -> None:
     """Estimate a run's parameters, FLOPs, memory and length, suggest a mesh, and size the cache."""
     compile_without_a_tpu()
-    result = calm_jax.plan_run(**options.arguments(locals()))
-    lines = [_describe(result, topology)] if "parameters" in result else []
+    result = calm_jax.plan_run(**settings.keywords())
+    lines = [_describe(result, settings.topology)] if "parameters" in result else []
     lines += [_describe_cache(result)] if "cache_bytes" in result else []
     report(result, "\n\n".join(lines), as_json)

@@ -4,11 +4,9 @@ import functools
 import logging
 import os
 import sys
-from typing import Any
 
 from calm_jax._util.progress import stderr
 
-_OF_HOSTS = "distributed", "coordinator", "processes", "process_id"
 _CACHE = "JAX_COMPILATION_CACHE_DIR"
 
 
@@ -56,13 +54,15 @@ def _without_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
-def join_hosts(given: dict[str, Any]) -> dict[str, Any]:
-    """Connects by a command's arguments, and returns the others."""
-    detect, *place = (given.pop(key) for key in _OF_HOSTS)
-    if detect or place[0]:
+def join_hosts(
+    distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None
+) -> None:
+    """Call before importing JAX."""
+    if distributed or coordinator:
         prepare_for_several_hosts()
     from calm_jax.core import hosts
 
-    hosts.connect(detect=detect, **dict(zip(_OF_HOSTS[1:], place, strict=True)))
+    hosts.connect(
+        detect=distributed, coordinator=coordinator, processes=processes, process_id=process_id
+    )
     stderr.quiet = not hosts.is_leader()
-    return given

@@ -46,7 +46,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train and score a grid of configs, and write one table and plot."""
-    given = join_hosts(options.arguments(locals()))  # before JAX is imported
+    given = options.arguments(locals(), "distributed", "coordinator", "processes", "process_id")
+    join_hosts(distributed, coordinator, processes, process_id)  # before JAX is imported
     result = calm_jax.run_sweep(**given)
     if dry_run:
         rows = ([*c["labels"].values(), f"{c['train_flops']:.2e}", c["run"]] for c in result.cells)

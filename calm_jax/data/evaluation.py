@@ -25,11 +25,14 @@ def from_corpus(corpus: Corpus, extent: Extent) -> Text:
 def _from_files(
     inputs: Sequence[str], tokenizer: Tokenizer, reader: Reader, extent: Extent
 ) -> Text:
-    parts, count, ended, pairs = [np.empty(0, np.int32)], 0, 0, False
+    parts = [np.empty(0, np.int32)]
+    count = ended = 0
+    pairs = False
     pieces = reader.pieces(find_sources(inputs, held_out=True))
     for piece, part in tokenize(pieces, tokenizer, reader.chat):
         parts.append(part.astype(np.int32))
-        count, ended = count + len(part), ended + piece.ends_document
+        count += len(part)
+        ended += piece.ends_document
         pairs |= piece.prompt is not None
         enough = extent.tokens and count >= extent.tokens and ended >= extent.documents(pairs)
         if enough or count > MAX_TOKENS:

@@ -9,8 +9,8 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from calm_jax._store.digests import json_digest
 from calm_jax._store.locks import exclusive
@@ -22,12 +22,16 @@ from calm_jax._store.storage import (
     require_empty,
     write_atomically,
 )
-from calm_jax._util.paths import Path, PathLike, absolute, as_path, is_file, several
+from calm_jax._util.paths import Path, absolute, as_path, is_file, several
 from calm_jax._util.progress import progress
-from calm_jax._util.results import LooseResult
+from calm_jax._util.results import Result, result
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.data.shards import MANIFEST, SPLITS, ShardWriter, merge_splits, token_dtype
 from calm_jax.data.tokenize import MIXED_KINDS, tokenize
 from calm_jax.errors import InputError
+from calm_jax.settings.base import called_with
+from calm_jax.settings.reading import Reading
+from calm_jax.settings.training import Preparing
 from calm_jax.text.readers import Piece, Reader
 from calm_jax.text.sources import Source, find_sources, identity, size_and_version
 from calm_jax.text.tokenizer import Tokenizer
@@ -46,45 +50,31 @@ class _Part(NamedTuple):
     request: str  # a digest of its sources and of how they are read
 
 
-def prepare(
-    inputs: PathLike | Sequence[PathLike],
-    out: PathLike,
-    *,
-    valid: PathLike | Sequence[PathLike] = (),
-    hold_out: bool = True,
-    tokenizer: Tokenizer | PathLike | None = None,
-    vocab_size: int = 2048,
-    max_tokens: int | None = None,
-    shard: tuple[int, int] = (0, 1),
-    text_field: str | None = None,
-    prompt_field: str | None = None,
-    completion_field: str | None = None,
-    chat: bool = False,
-    encoding: str = "utf-8",
-    skip_broken: bool = False,
-) -> LooseResult:
+@result
+class SplitSize(Result):
+    documents: int
+    tokens: int
+
+
+@result
+class Prepared(Result):
+    """What a prepared folder holds, or its finished parts while there are `parts_left`."""
+
+    documents: int
+    tokens: int
+    train: SplitSize
+    valid: SplitSize
+    pairs: int
+    skipped: int
+    skipped_as: dict[str, int]  # by cause
+    vocab_size: int
+    parts_left: int
+    path: str
+
+
+@called_with(Preparing)
+def prepare(settings: Preparing) -> Prepared:
     """Turns text into token shards, as `calm prepare` does. Asking for the same again does nothing.
-
-    Args:
-        inputs: Files, folders, globs, "tfds:NAME", or `hf:OWNER/NAME[/CONFIG][:SPLIT]`, which is
-            streamed.
-        out: The folder to write.
-        valid: Validation text.
-        hold_out: Without `valid`, whether every 20th document goes to validation, until that has a
-            million tokens.
-        tokenizer: One to use, or its file, folder or name. By default one is trained.
-        vocab_size: Of a tokenizer that is trained.
-        max_tokens: Stops at the end of the document that reaches so many training tokens.
-        shard: (i, n) for worker i of n, which all write to one `out`.
-        text_field: The field or column with the text. By default "text" or "content".
-        prompt_field: That of a pair's prompt.
-        completion_field: That of a pair's completion.
-        chat: Whether each prompt goes into the chat template.
-        encoding: Of the text files.
-        skip_broken: Whether to skip and count the records that cannot be read.
-
-    Returns:
-        The counts of `documents` and `tokens`, the `vocab_size` and the `path`.
 
     Example:
         ```python
@@ -92,33 +82,18 @@ def prepare(
         tokenizer = calm_jax.Tokenizer.open("data/mine")
         ```
     """
-    folder, (worker, workers) = as_path(out), shard
-    reader = Reader(text_field, encoding, skip_broken, prompt_field, completion_field, chat)
-    if not 0 <= worker < workers or (max_tokens is not None and max_tokens < 1):
-        raise InputError("`shard` counts workers from 0, and `max_tokens` starts at 1.")
-    if workers > 1 and tokenizer is None:
-        raise InputError("Workers must share one tokenizer: give `shard` a `tokenizer`.")
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        tokenizer = Tokenizer.open(tokenizer)
-    limit = (max_tokens, workers) if max_tokens else ()  # each worker reads its share
-    parts = _plan(several(inputs), several(valid), folder, reader, hold_out, limit)
-    request = _digest(
-        [p.request for p in parts], tokenizer.fingerprint if tokenizer else vocab_size
-    )
-    with exclusive(folder, f".lock-{worker}"):
+    folder = as_path(settings.out)
+    reader = Reader(**Reading.of(settings).keywords())
+    tokenizer = _given_tokenizer(settings)
+    parts = _plan(settings, reader)
+    vocabulary = tokenizer.fingerprint if tokenizer else settings.vocab_size
+    request = json_digest([[part.request for part in parts], vocabulary])
+
+    with exclusive(folder, f".lock-{settings.shard[0]}"):
         if not MANIFEST.is_in(folder):
-            if not (folder / _MARKS).exists():
-                require_empty(folder, "prepared data")
-            make_folder(folder / _MARKS)
-            write_atomically(folder / _MARKS / "started", "")
-            tokenizer = tokenizer or _train_tokenizer(parts, reader, vocab_size)
-            left = max_tokens / workers if max_tokens else math.inf
-            for part in parts[worker::workers]:
-                if (mark := _finished(folder, part, tokenizer)) is None:
-                    room = left if part.split == "train" else math.inf
-                    mark = _write_part(folder, part, tokenizer, dataclasses.replace(reader), room)
-                left -= mark["train"]["tokens"]
-            marks = [mark for part in parts if (mark := _finished(folder, part, tokenizer))]
+            _begin(folder)
+            tokenizer = tokenizer or _train_tokenizer(parts, reader, settings.vocab_size)
+            marks = _write_own_parts(settings, parts, tokenizer, reader)
             manifest = _assemble(marks, tokenizer, request)
             if len(marks) == len(parts):
                 _publish(folder, manifest, tokenizer)
@@ -126,6 +101,7 @@ def prepare(
                 return _summary(folder, manifest, parts_left=len(parts) - len(marks))
         with contextlib.suppress(OSError):  # likewise
             (folder / _MARKS).rmtree()
+
     manifest = MANIFEST.read(folder)
     if manifest["request"] != request:
         raise InputError(
@@ -135,44 +111,71 @@ def prepare(
     return _summary(folder, manifest, parts_left=0)
 
 
-def _digest(*facts: Any) -> str:
-    return json_digest(facts)
+def _given_tokenizer(settings: Preparing) -> Tokenizer | None:
+    worker, workers = settings.shard
+    if not 0 <= worker < workers:
+        raise InputError("`shard` counts workers from 0.")
+    if workers > 1 and settings.tokenizer is None:
+        raise InputError("Workers must share one tokenizer: give `shard` a `tokenizer`.")
+    if settings.tokenizer is None or isinstance(settings.tokenizer, Tokenizer):
+        return settings.tokenizer
+    return Tokenizer.open(settings.tokenizer)
 
 
-def _plan(
-    inputs: Sequence[PathLike],
-    valid: Sequence[PathLike],
-    out: Path,
-    reader: Reader,
-    hold_out: bool,
-    limit: tuple[int, ...],
-) -> list[_Part]:
-    valid_sources = find_sources(valid, held_out=True)
-    elsewhere, inside = set(map(identity, valid_sources)), f"{absolute(out)}/"
+def _begin(folder: Path) -> None:
+    if not (folder / _MARKS).exists():
+        require_empty(folder, "prepared data")
+    make_folder(folder / _MARKS)
+    write_atomically(folder / _MARKS / "started", "")
+
+
+def _write_own_parts(
+    settings: Preparing, parts: list[_Part], tokenizer: Tokenizer, reader: Reader
+) -> list[JsonObject]:
+    """Returns the marks of all parts that any worker has finished."""
+    folder = as_path(settings.out)
+    worker, workers = settings.shard
+    left = settings.max_tokens / workers if settings.max_tokens else math.inf
+    for part in parts[worker::workers]:
+        mark = _finished(folder, part, tokenizer)
+        if mark is None:
+            room = left if part.split == "train" else math.inf
+            mark = _write_part(folder, part, tokenizer, dataclasses.replace(reader), room)
+        left -= mark["train"]["tokens"]
+    marks = [_finished(folder, part, tokenizer) for part in parts]
+    return [mark for mark in marks if mark]
+
+
+def _plan(settings: Preparing, reader: Reader) -> list[_Part]:
+    valid_sources = find_sources(several(settings.valid), held_out=True)
+    elsewhere = set(map(identity, valid_sources))
+    inside = f"{absolute(as_path(settings.out))}/"
     train_sources = [
         source
-        for source in find_sources(inputs)
-        if (name := identity(source)) not in elsewhere and not name.startswith(inside)
+        for source in find_sources(several(settings.inputs))
+        if identity(source) not in elsewhere and not identity(source).startswith(inside)
     ]
     if not train_sources:
         raise InputError("No file is left for training: each is under `valid` or inside `out`.")
     options = [getattr(reader, f.name) for f in dataclasses.fields(reader) if f.init]
+    limit = [settings.max_tokens, settings.shard[1]] if settings.max_tokens else []
     parts: list[_Part] = []
     for split, sources in zip(SPLITS, (train_sources, valid_sources), strict=True):
         for group, stamps in _groups(sources):
-            holds_out = hold_out and not valid_sources and not parts
-            request = _digest(split, stamps, options, holds_out, *limit)
+            holds_out = settings.hold_out and not valid_sources and not parts
+            request = json_digest([split, stamps, options, holds_out, *limit])
             parts.append(_Part(len(parts), split, group, holds_out, request))
     return parts
 
 
-def _groups(sources: list[Source]) -> Iterator[tuple[list[Source], list[Any]]]:
+def _groups(sources: list[Source]) -> Iterator[tuple[list[Source], list[Json]]]:
     group, stamps, total = [], [], 0
     for source in sources:
         size, version = size_and_version(source)
         group.append(source)
         stamps.append((identity(source), size, version))
-        if (total := total + size) >= PART_BYTES:
+        total += size
+        if total >= PART_BYTES:
             yield group, stamps
             group, stamps, total = [], [], 0
     if group:
@@ -192,7 +195,7 @@ def _train_tokenizer(parts: list[_Part], reader: Reader, vocab_size: int) -> Tok
     return Tokenizer.train(sample(dataclasses.replace(reader).pieces(sources)), vocab_size)
 
 
-def _finished(out: Path, part: _Part, tokenizer: Tokenizer) -> dict[str, Any] | None:
+def _finished(out: Path, part: _Part, tokenizer: Tokenizer) -> JsonObject | None:
     path = out / _MARKS / f"{part.number}.json"
     try:
         mark = read_json(path)
@@ -203,7 +206,7 @@ def _finished(out: Path, part: _Part, tokenizer: Tokenizer) -> dict[str, Any] | 
 
 def _write_part(
     out: Path, part: _Part, tokenizer: Tokenizer, reader: Reader, room: float
-) -> dict[str, Any]:
+) -> JsonObject:
     """Up to the document that fills the `room` for training tokens."""
     mark = out / _MARKS / f"{part.number}.json"
     with contextlib.ExitStack() as stack:
@@ -229,13 +232,15 @@ def _write_part(
                 break
     splits = {name: writer.describe() for name, writer in writers.items()}
     request = [part.request, tokenizer.fingerprint]
-    counts = {"skipped": reader.skipped, "pairs": pairs}
-    write_atomically(mark, json.dumps(content := {"request": request, **counts, **splits}))
+    content = {"request": request, "skipped": reader.skipped, "pairs": pairs, **splits}
+    write_atomically(mark, json.dumps(content))
     return content
 
 
-def _assemble(marks: list[dict[str, Any]], tokenizer: Tokenizer, request: str) -> dict[str, Any]:
-    skipped = sum((collections.Counter(mark["skipped"]) for mark in marks), collections.Counter())
+def _assemble(marks: list[JsonObject], tokenizer: Tokenizer, request: str) -> JsonObject:
+    skipped = collections.Counter[str]()
+    for mark in marks:
+        skipped.update(mark["skipped"])
     return {
         "vocab_size": tokenizer.vocab_size,
         "dtype": token_dtype(tokenizer).str,
@@ -246,7 +251,7 @@ def _assemble(marks: list[dict[str, Any]], tokenizer: Tokenizer, request: str) -
     }
 
 
-def _publish(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _publish(out: Path, manifest: JsonObject, tokenizer: Tokenizer) -> None:
     """Workers that finish together may each do this, to the same effect."""
     splits = manifest["splits"]
     if not splits["train"]["documents"]:
@@ -263,18 +268,18 @@ def _publish(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     MANIFEST.write(out, manifest | {"files": file_sums(tokenizer.files())})
 
 
-def _summary(out: Path, manifest: dict[str, Any], parts_left: int) -> LooseResult:
-    keys = "documents", "tokens"
-    counts = {name: {key: split[key] for key in keys} for name, split in manifest["splits"].items()}
-    return LooseResult(
-        {
-            **{key: sum(split[key] for split in counts.values()) for key in keys},
-            **counts,
-            "pairs": manifest["pairs"],
-            "skipped": sum(manifest["skipped"].values()),
-            "skipped_as": manifest["skipped"],
-            "vocab_size": manifest["vocab_size"],
-            "parts_left": parts_left,
-            "path": str(out),
-        }
+def _summary(out: Path, manifest: JsonObject, parts_left: int) -> Prepared:
+    splits = [manifest["splits"][name] for name in SPLITS]
+    train, valid = (SplitSize(documents=s["documents"], tokens=s["tokens"]) for s in splits)
+    return Prepared(
+        documents=train.documents + valid.documents,
+        tokens=train.tokens + valid.tokens,
+        train=train,
+        valid=valid,
+        pairs=manifest["pairs"],
+        skipped=sum(manifest["skipped"].values()),
+        skipped_as=dict(manifest["skipped"]),
+        vocab_size=manifest["vocab_size"],
+        parts_left=parts_left,
+        path=str(out),
     )

@@ -31,14 +31,15 @@ class BlockSums:
                 self._sums.append(0)
                 self._room = BLOCK
             part, rest = rest[: self._room], rest[self._room :]
-            self._sums[-1], self._room = zlib.crc32(part, self._sums[-1]), self._room - len(part)
+            self._sums[-1] = zlib.crc32(part, self._sums[-1])
+            self._room -= len(part)
 
     def to_bytes(self) -> bytes:
         return np.array(self._sums, "<u4").tobytes()
 
 
 class CheckedShard:
-    """A shard of the first release has no `sums`, and is checked for what cannot be tokens."""
+    """A shard without `sums` is checked for what cannot be tokens."""
 
     def __init__(self, path: Path, sums: Path | None, dtype: np.dtype, vocab_size: int) -> None:
         self._path, self._sums_path, self._dtype, self._vocab_size = path, sums, dtype, vocab_size
@@ -52,13 +53,15 @@ class CheckedShard:
         low, high = start // BLOCK, -(-stop // BLOCK)
         content = read_range(self._path, low * BLOCK, high * BLOCK)
         tokens = np.frombuffer(content, self._dtype)
-        if (largest := tokens.max()) >= self._vocab_size:
+        largest = tokens.max()
+        if largest >= self._vocab_size:
             raise InputError(
                 f"{self._path} is damaged: it holds the id {largest}, and the vocabulary has "
                 f"{self._vocab_size} entries. {_REMEDY}"
             )
         if self._sums_path:
-            (found := BlockSums()).add(content)
+            found = BlockSums()
+            found.add(content)
             if found.to_bytes() != self._sums[4 * low : 4 * high]:
                 raise InputError(
                     f"{self._path} is damaged: it does not match {self._sums_path.name}. {_REMEDY}"

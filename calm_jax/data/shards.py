@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from calm_jax._store.digests import digest_of, running_digest
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import durable, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path, file_sizes
+from calm_jax._util.types import JsonObject
 from calm_jax.data.shard_sums import BlockSums, CheckedShard
 from calm_jax.errors import InputError
 from calm_jax.text.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class ShardWriter(contextlib.ExitStack):
     def __init__(self, folder: Path, prefix: str) -> None:
         super().__init__()
         self._folder, self._prefix = folder, prefix
-        self._shards: list[dict[str, Any]] = []
+        self._shards: list[JsonObject] = []
         self._digest = running_digest()
         self.documents = self.tokens = 0
 
@@ -49,7 +50,8 @@ class ShardWriter(contextlib.ExitStack):
         if not self._shards or self._shards[-1]["tokens"] >= SHARD_TOKENS:
             self.close()
             self._open(f"{self._prefix}-{len(self._shards):03}")
-        self._file.write(content := tokens.tobytes())
+        content = tokens.tobytes()
+        self._file.write(content)
         self._sums.add(content)
         self._digest.update(content)
         self._shards[-1]["tokens"] += len(tokens)
@@ -57,17 +59,17 @@ class ShardWriter(contextlib.ExitStack):
         self.documents += ends_document
 
     def _open(self, stem: str) -> None:
-        self._shards.append(shard := {"file": f"{stem}.bin", "sums": f"{stem}.sums", "tokens": 0})
+        self._shards.append({"file": f"{stem}.bin", "sums": f"{stem}.sums", "tokens": 0})
         self._sums = sums = BlockSums()
         self.callback(lambda: write_atomically(self._folder / f"{stem}.sums", sums.to_bytes()))
-        self._file = self.enter_context(durable(self._folder / str(shard["file"])))
+        self._file = self.enter_context(durable(self._folder / f"{stem}.bin"))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         counts = {"documents": self.documents, "tokens": self.tokens}
         return {**counts, "sha256": self._digest.hexdigest(), "shards": self._shards}
 
 
-def merge_splits(parts: list[dict[str, Any]]) -> dict[str, Any]:
+def merge_splits(parts: list[JsonObject]) -> JsonObject:
     """The description of several writers' tokens, one after another."""
     return {
         "documents": sum(part["documents"] for part in parts),
@@ -81,7 +83,7 @@ class Split:
     """A stream of tokens that is sliced like an array and read only where it is sliced."""
 
     def __init__(
-        self, folder: Path, description: dict[str, Any], dtype: np.dtype, vocab_size: int
+        self, folder: Path, description: JsonObject, dtype: np.dtype, vocab_size: int
     ) -> None:
         shards = description["shards"]
         self.sha256: str = description["sha256"]
@@ -137,7 +139,8 @@ class Corpus:
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
-        if not MANIFEST.is_in(folder := as_path(path)):
+        folder = as_path(path)
+        if not MANIFEST.is_in(folder):
             cause = "is not prepared data, or not finished" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {cause}. Make it with `calm prepare`.")
         manifest = MANIFEST.read(folder)
@@ -168,6 +171,10 @@ class Mixture:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.corpora[0].tokenizer
+
+    def passes(self, tokens: int) -> float:
+        """Over all the training text, by a run that reads so many."""
+        return tokens / sum(len(corpus.train) for corpus in self.corpora)
 
     def require_one_batch(self, batch_size: int, window: int) -> None:
         for corpus, share in zip(self.corpora, self.shares, strict=True):

@@ -38,11 +38,13 @@ def tokenize(
             if piece.starts_document:
                 kinds.add(piece.prompt is None)
                 _require_one_kind(kinds, chat)
-            if piece.prompt is None:
-                ids = tokenizer.prefix * piece.starts_document + ids
-            else:
+            if piece.prompt is not None:
                 ids = [*encode_prompt(piece.prompt), tokenizer.pad, *ids]
-            encoded.append((piece, np.array(ids + [tokenizer.eos] * piece.ends_document, dtype)))
+            elif piece.starts_document:
+                ids = tokenizer.prefix + ids
+            if piece.ends_document:
+                ids = [*ids, tokenizer.eos]
+            encoded.append((piece, np.array(ids, dtype)))
         return encoded
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

@@ -35,8 +35,8 @@ def _compressor(config: CalmConfig | BlockTransformerConfig) -> int:
 
 def _calm_trunk(config: CalmConfig, context: int) -> int:
     size, width = config.block_size, config.backbone.width
-    compressor = _compressor(config) * (config.input != "continuous")
-    projector = 2 * config.latent_size * width * (config.input != "discrete")
+    compressor = 0 if config.input == "continuous" else _compressor(config)
+    projector = 0 if config.input == "discrete" else 2 * config.latent_size * width
     return compressor + projector + _backbone(config.backbone, context // size)
 
 
@@ -69,7 +69,8 @@ def autoencoder_flops(config: AutoencoderConfig) -> float:
 
 def calm_reading_flops(config: CalmConfig, autoencoder: AutoencoderConfig, window: int) -> float:
     """For a block, and not a token, with this many tokens in the cache."""
-    return _calm_trunk(config, window) + _encoder(autoencoder) * (config.input != "discrete")
+    encoder = 0 if config.input == "discrete" else _encoder(autoencoder)
+    return _calm_trunk(config, window) + encoder
 
 
 def calm_drawing_flops(config: CalmConfig, autoencoder: AutoencoderConfig, draws: int) -> float:

@@ -4,7 +4,11 @@ They count what is alive at the peak. The counts of saved activations are those 
 schedules.
 """
 
+import math
 from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
 
 from calm_jax.kernels.vocabulary.one_pass import rows_in_a_chunk
 from calm_jax.layers.config import BackboneConfig
@@ -23,9 +27,23 @@ class Share(NamedTuple):
     scored: int = 0  # the positions whose attention scores are stored, where no kernel avoids that
 
 
+def bytes_on_a_device(tree: PyTree) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def compiled_bytes(compiled: jax.stages.Compiled) -> int:
+    """What a program occupies on a chip. Donated arguments hold their results."""
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
+
+
 def _gradients_and_casts(share: Share) -> float:
     """The compiler casts a stack of layers to the compute dtype once, outside their loop."""
-    return share.gradient_bytes * (1 + (share.itemsize < 4) * share.itemsize / 4)
+    casts = share.itemsize / 4 if share.itemsize < 4 else 0
+    return share.gradient_bytes * (1 + casts)
 
 
 def _whole_table(vocab_size: int, width: int, share: Share) -> int:

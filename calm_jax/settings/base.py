@@ -95,6 +95,19 @@ def called_with(
     return decorate
 
 
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def documented_by(group: type[Settings]) -> Callable[[Function], Function]:
+    """For a function that takes further keywords, and so spells out the fields of `group`."""
+
+    def decorate(function: Function) -> Function:
+        function.__doc__ = _with_arguments(inspect.getdoc(function) or "", fields_of(group))
+        return function
+
+    return decorate
+
+
 def _signature(fields: tuple[Field, ...], function: Callable[..., object]) -> inspect.Signature:
     parameters = [
         inspect.Parameter(

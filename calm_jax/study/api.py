@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from calm_jax._util.overrides import Overrides
 from calm_jax._util.paths import PathLike, as_path
 from calm_jax._util.results import LooseResult
 from calm_jax.errors import InputError
@@ -12,7 +13,6 @@ from calm_jax.study.processes import in_new_process
 from calm_jax.study.report import overview, write_report
 from calm_jax.study.results import Results
 from calm_jax.study.run import StudyFolder
-from calm_jax.train.config import Overrides, as_assignments
 
 
 def run_study(
@@ -46,7 +46,7 @@ def run_study(
         ```
     """
     flags = {key: value for key, value in keys.items() if value is not None}
-    plan = read_study(os.fspath(study), as_assignments(overrides) + as_assignments(flags))
+    plan = read_study(os.fspath(study), overrides, flags)
     if dry_run:
         cells = [{"name": cell.name, **cell.labels} for cell in plan.cells]
         return LooseResult({"cells": cells, "forecast": outlook(plan.settings, plan.cells)})

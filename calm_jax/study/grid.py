@@ -5,10 +5,11 @@ import fractions
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from calm_jax._util.config import from_dict, unknown_key
+from calm_jax._util.overrides import Overrides, assign, read_overrides
 from calm_jax._util.paths import Path, absolute, as_path, is_file
 from calm_jax._util.yaml_files import parse_yaml, read_yaml
 from calm_jax.answers.banks.verifier import names_function
@@ -53,15 +54,15 @@ def shipped() -> list[str]:
     return sorted(file.stem for file in _SHIPPED.glob("*.yaml"))
 
 
-def read_study(name: str, overrides: Sequence[str] = ()) -> Study:
+def read_study(name: str, *overrides: Overrides) -> Study:
     """Checks all that can be checked without a model."""
     if not is_file(path := _SHIPPED / f"{name}.yaml" if name in shipped() else as_path(name)):
         raise InputError(f"{name} is neither a file nor a study ({', '.join(shipped())}).")
     raw = _with_paths(path, read_yaml(path))
     for case, keys in raw["cases"].items() if isinstance(raw.get("cases"), dict) else ():
         raw["cases"][case] = _with_paths(path, keys) if isinstance(keys, dict) else keys
-    for override in overrides:
-        _override(raw, override)
+    for key, value in read_overrides(*overrides, example="attempts=4").items():
+        assign(raw, key, value)
     known = [*Conditions().to_dict(), *_AXES]
     for key in (key for key in raw if key not in (*known, "cases")):
         raise unknown_key(str(key), [*known, "cases"])
@@ -192,17 +193,6 @@ def _beside(file: Path, key: str, value: Any, depth: int = 3) -> Any:
         if name and (path.exists() if may_be_folder else is_file(path)):
             return f"{absolute(path.parent) / path.name}{colon}{function}"
     return value
-
-
-def _override(raw: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise InputError(f"Cannot read {override!r}. An override is key=value, as in attempts=4.")
-    *sections, last = key.strip().split(".")
-    for section in sections:
-        if not isinstance(raw := raw.setdefault(section, {}), dict):
-            raise InputError(f"Cannot set {key}, because {section} holds no keys.")
-    raw[last] = parse_yaml(text, override)
 
 
 def _words(raw: dict[str, Any], key: str, default: list[str] | None) -> list[str]:

@@ -1,13 +1,12 @@
 """The config of a training run: presets, YAML files and overrides."""
 
 import dataclasses
-import json
+import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Unpack
 
 import jax
 
-from calm_jax._store.manifests import Manifest
 from calm_jax._util.config import (
     Bound,
     Config,
@@ -18,10 +17,9 @@ from calm_jax._util.config import (
     from_dict,
     unknown_key,
 )
-from calm_jax._util.overrides import Changes, assign, read_overrides
-from calm_jax._util.overrides import Overrides as Overrides
-from calm_jax._util.paths import Path, as_path, is_file, several
-from calm_jax._util.types import JsonObject
+from calm_jax._util.overrides import Changes, Overrides, assign, read_overrides
+from calm_jax._util.paths import Path, as_path, is_file
+from calm_jax._util.types import Json, JsonObject, PathLike
 from calm_jax._util.yaml_files import read_yaml
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS
@@ -33,18 +31,25 @@ from calm_jax.models import (
     BlockTransformerConfig,
     CalmConfig,
 )
+from calm_jax.settings.config_keys import ConfigKeys
+from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train.optimizer import OptimizerConfig
 
 PRESETS = Path(__file__).parent.parent / "configs"
-EDITION = 3  # of the presets. Work that began under an earlier one goes on with that
 
-_EARLIER_KEYS = PRESETS / "editions" / "2.yaml"
+# Presets that take what the tiny ones refuse, such as K = 1.
+_MORE_GENERAL = {"tiny-calm": "tiny-flow-calm", "tiny-autoencoder": "tiny-flow-autoencoder"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig(Config):
     window: Count = 8192  # tokens
     batch_size: Count = 256  # windows, over all devices
+
+    @property
+    def tokens(self) -> int:
+        """In one step."""
+        return self.batch_size * self.window
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ class TrainConfig(Config):
     seed: Natural = 0
     dtype: Literal["float32", "bfloat16"] | None = None  # by platform
 
-    def step_key(self, step: Any) -> jax.Array:
+    def step_key(self, step: int | jax.Array) -> jax.Array:
         """The key of the loss's draws, once `step` steps are done."""
         return jax.random.fold_in(jax.random.split(jax.random.key(self.seed))[1], step)
 
@@ -79,21 +84,31 @@ class TrainConfig(Config):
         return every is not None and (step % every == 0 or step == self.steps)
 
 
-def as_assignments(overrides: Overrides | None) -> list[str]:
-    """JSON is YAML too."""
-    if not isinstance(overrides, Mapping):
-        return several(overrides)
-    pairs = flatten(overrides).items()
-    return [f"{k}={v if k == 'valid_prompt' else json.dumps(v, default=str)}" for k, v in pairs]
+def preset(
+    name: PathLike,
+    overrides: Overrides | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    **keys: Unpack[ConfigKeys],
+) -> TrainConfig:
+    """A preset or a YAML file as a config, for `train_model` or for a loop of your own.
+
+    Args:
+        name: Such as "tiny-calm" or "calm-m".
+        overrides: Changes, by their keys. The end of a key is enough if only one key ends so.
+        tokenizer: Gives the size of the vocabulary, which is otherwise Llama 3's.
+        **keys: More overrides.
+
+    >>> config = preset("tiny-calm", {"backbone.layers": 4}, lr=1e-3)
+    >>> config.model.backbone.layers, config.optimizer.lr
+    (4, 0.001)
+    """
+    defaults = {"vocab_size": tokenizer.vocab_size} if tokenizer else None
+    return load_config(os.fspath(name), read_overrides(overrides, keys), defaults=defaults)
 
 
 def presets() -> list[str]:
     return sorted(file.stem for file in PRESETS.glob("*.yaml"))
-
-
-def preset_in(name: str, edition: int | None) -> str:
-    """The name under which that edition of a preset is kept."""
-    return f"{name}-v{edition}" if f"{name}-v{edition}" in presets() else name
 
 
 def autoencoder_preset(name: str) -> str | None:
@@ -102,13 +117,7 @@ def autoencoder_preset(name: str) -> str | None:
     return partner if partner != name and name in presets() and partner in presets() else None
 
 
-def edition_of(manifest: Manifest, folder: Path) -> int | None:
-    """That of the presets with which the work in `folder` began, unless it is today's."""
-    begun = manifest.read(folder).get("presets", 1) if manifest.is_in(folder) else EDITION
-    return None if begun == EDITION else begun
-
-
-def kind_of(name: str) -> Any:
+def kind_of(name: str) -> str | None:
     """The kind of model that a preset or a file names, if it does."""
     model = _read(name).get("model")
     return model.get("kind") if isinstance(model, dict) else None
@@ -123,53 +132,48 @@ def load_config(
     name: str,
     overrides: Overrides = (),
     *,
-    defaults: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, object] | None = None,
     model: Config | None = None,
     autoencoder: AutoencoderConfig | None = None,
-    edition: int | None = None,
 ) -> TrainConfig:
-    """A preset or a YAML file, then `key=value` overrides.
+    """A preset or a YAML file, then its overrides.
 
     Args:
         defaults: For keys of the model that the config leaves out.
         model: The config of a model to start from. It takes the place of a preset's. That of a
             backbone takes the place of a preset's backbone.
         autoencoder: The config of the one that a CALM model will be given.
-        edition: Of the presets. By default today's.
     """
-    edition = edition or EDITION
     changes = read_overrides(overrides)
 
-    def resolve(edition: int) -> TrainConfig:
-        before = _read(name, model, edition)
-        raw = _overridden(before, changes)
-        if edition == EDITION:
-            raw = _keeping_code_size(before, raw, changes, autoencoder)
+    def resolve(name: str) -> TrainConfig:
+        before = _read(name, model)
+        raw = _keeping_code_size(before, _overridden(before, changes), changes, autoencoder)
         config = from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
         if isinstance(config.model, CalmConfig):
             config.model.check_head(autoencoder)
         return config
 
     try:
-        config = resolve(edition)
+        config = resolve(name)
     except InputError as error:
+        other = _MORE_GENERAL.get(name, name)
         try:
-            resolve(1)
+            resolve(other)
         except InputError:
             raise error from None
-        first = preset_in(str(preset_of(name)), 1)
-        raise InputError(f"{error} These settings do fit the preset {first}.") from None
-    if edition < EDITION or "optimizer.decay_until" in given_keys(name, overrides, config):
+        raise InputError(f"{error} These settings do fit the preset {other}.") from None
+    if "optimizer.decay_until" in given_keys(name, changes, config):
         return config
     return decaying_to_the_end(config)
 
 
 def _keeping_code_size(
-    before: dict[str, Any],
-    raw: dict[str, Any],
+    before: JsonObject,
+    raw: JsonObject,
     changes: Changes,
     autoencoder: AutoencoderConfig | None,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Where each token has a code of its own, the latent grows with K unless its size is given."""
     old, new = flatten(before), flatten(raw)
     given = {key.removeprefix("model.") for key in changes}
@@ -198,25 +202,25 @@ def decaying_to_the_end(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(config, optimizer=optimizer)
 
 
-def given_keys(name: str, overrides: Overrides, config: TrainConfig) -> set[str]:
+def given_keys(name: str, changes: Changes, config: TrainConfig) -> set[str]:
     """Those that the user wrote, in a file or as overrides, and that do not come from a preset."""
-    return set(flatten(_overridden(_merge(_kinds(config.to_dict()), _own_keys(name)), overrides)))
+    return set(flatten(_overridden(_merge(_kinds(config.to_dict()), _own_keys(name)), changes)))
 
 
-def laid_over(config: TrainConfig, name: str, overrides: Overrides) -> TrainConfig:
+def laid_over(config: TrainConfig, name: str, changes: Changes) -> TrainConfig:
     """`config`, changed by the `given_keys` alone."""
-    return from_dict(TrainConfig, _overridden(_merge(config.to_dict(), _own_keys(name)), overrides))
+    return from_dict(TrainConfig, _overridden(_merge(config.to_dict(), _own_keys(name)), changes))
 
 
-def _own_keys(name: str) -> dict[str, Any]:
+def _own_keys(name: str) -> JsonObject:
     if name in presets():
         return {}
     return {key: value for key, value in _read_file(name).items() if key != "base"}
 
 
-def _overridden(raw: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+def _overridden(raw: JsonObject, changes: Changes) -> JsonObject:
     head_keys = set[str]()
-    for key, value in read_overrides(overrides).items():
+    for key, value in changes.items():
         change: JsonObject = {}
         assign(change, _full_key(key, raw), value)
         raw = _merge(raw, change)
@@ -227,7 +231,7 @@ def _overridden(raw: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     return raw
 
 
-def _read_file(name: str) -> dict[str, Any]:
+def _read_file(name: str) -> JsonObject:
     path = PRESETS / f"{name}.yaml" if name in presets() else as_path(name)
     if not is_file(path):
         raise InputError(f"{name} is neither a file nor a preset ({', '.join(presets())}).")
@@ -237,16 +241,16 @@ def _read_file(name: str) -> dict[str, Any]:
     return raw
 
 
-def _read(name: str, model: Config | None = None, edition: int = EDITION) -> dict[str, Any]:
-    name = preset_in(name, edition)
+def _read(name: str, model: Config | None = None) -> JsonObject:
     raw = _read_file(name)
-    if edition <= 2:
-        raw = _merge(raw, read_yaml(_EARLIER_KEYS).get(name, {}))
     base = raw.pop("base", None)
     if base:
-        raw = _merge(_read(base, None if name in presets() else model, edition), raw)
-    if model is None:
-        return raw
+        raw = _merge(_read(base, None if name in presets() else model), raw)
+    return raw if model is None else _starting_from(model, name, raw)
+
+
+def _starting_from(model: Config, name: str, raw: JsonObject) -> JsonObject:
+    """`model` overrules a preset, and a user's file overrules `model`."""
     own = raw.get("model")
     kind = own.get("kind") if isinstance(own, dict) else None
     if isinstance(model, BackboneConfig):
@@ -270,36 +274,40 @@ def _read(name: str, model: Config | None = None, edition: int = EDITION) -> dic
     return raw | {"model": start} if name in presets() else _merge({"model": start}, raw)
 
 
-def _merge(under: Any, over: Any) -> Any:
+def _merge(under: Json, over: Json) -> Json:
     if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
         return over
-    if (kind := over.get("kind")) != under.get("kind") and isinstance(kind, str) and kind in HEADS:
+    kind = over.get("kind")
+    if kind != under.get("kind") and isinstance(kind, str) and kind in HEADS:
         shared = {field.name for field in dataclasses.fields(HEADS[kind])}
         under = {key: value for key, value in under.items() if key in shared}
     return {**under, **{key: _merge(under.get(key), value) for key, value in over.items()}}
 
 
-def _kinds(raw: Mapping[str, Any]) -> dict[str, Any]:
+def _kinds(raw: Mapping[str, Json]) -> JsonObject:
     """Only the keys that decide which other keys there are."""
     nested = {key: _kinds(value) for key, value in raw.items() if isinstance(value, Mapping)}
     return {k: v for k, v in nested.items() if v} | {k: raw[k] for k in raw if k == "kind"}
 
 
-def departures(config: TrainConfig) -> dict[str, Any]:
+def departures(config: TrainConfig) -> JsonObject:
     """The kinds, and the keys that differ from their defaults. A new key changes neither."""
-    kinds = _kinds(raw := config.to_dict())
+    raw = config.to_dict()
+    kinds = _kinds(raw)
     usual = flatten(from_dict(TrainConfig, kinds).to_dict())
     raw["remat"] = config.remat or None  # false was once its default
     return flatten(kinds) | {k: v for k, v in flatten(raw).items() if usual.get(k) != v}
 
 
-def _full_key(key: str, raw: dict[str, Any]) -> str:
+def _full_key(key: str, raw: JsonObject) -> str:
     """An override may give just the end of a key, such as `lr`, if only one key ends so."""
     known = flatten(from_dict(TrainConfig, _kinds(raw)).to_dict())
     matches = [name for name in known if name.endswith(f".{key}")]
     if key in known or key in ("model", "data", "optimizer"):
         return key
-    if not matches and "." in key:  # perhaps of a head that a later override chooses
+    if not matches and "." in key:  # of a section that is empty, or that a later override fills
+        if key.startswith(("rope_scaling.", "yarn.")):
+            return f"model.backbone.{key}"
         return f"model.{key}" if key.startswith(("head.", "backbone.")) else key
     if not matches:
         raise unknown_key(key, known)

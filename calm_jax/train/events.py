@@ -8,7 +8,6 @@ import contextlib
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
@@ -21,7 +20,7 @@ from calm_jax._util.progress import warn
 
 class Events:
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._writer: Any = None
+        self._writer: EventsWriter | None = None
         with self._guarded():
             make_folder(folder)
             self._writer = EventsWriter(str(folder / "events"), f".{uuid.uuid4().hex[:8]}")
@@ -45,7 +44,7 @@ class Events:
             with self._guarded():
                 self._writer.close()
 
-    def _write(self, step: int, **content: Any) -> None:
+    def _write(self, step: int, **content: object) -> None:
         if self._writer:
             with self._guarded():
                 self._writer.write_event(Event(wall_time=time.time(), step=step, **content))

@@ -1,13 +1,17 @@
 """Opens what a run trains on, and checks that the pieces belong together."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
-from calm_jax._util.paths import Path, as_path
+from calm_jax._util.config import Config, flatten
+from calm_jax._util.overrides import Changes
+from calm_jax._util.paths import Path, as_path, several
 from calm_jax._util.progress import warn
 from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.core.trees import with_arrays
@@ -16,27 +20,30 @@ from calm_jax.data.batches import training_batches
 from calm_jax.data.prepare import prepare
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
-from calm_jax.io.load import model_folder, read_stored
-from calm_jax.io.run import MANIFEST, PREPARED_PREFIX
+from calm_jax.io.load import locate, model_folder, read_stored
+from calm_jax.io.run import PREPARED_PREFIX
 from calm_jax.io.stored import Stored, abstract_model
 from calm_jax.models import (
+    AnyModelConfig,
     Autoencoder,
     AutoencoderConfig,
     BlockTransformerConfig,
     CalmConfig,
+    Model,
     TransformerConfig,
 )
+from calm_jax.settings.training import Training
 from calm_jax.text import tfds
 from calm_jax.text.pairs import unmarked
 from calm_jax.text.tokenizer import Tokenizer
-from calm_jax.train.config import TrainConfig, edition_of, kind_of, load_config
+from calm_jax.train.config import TrainConfig, kind_of, load_config
 from calm_jax.train.resuming import Begun
-from calm_jax.train.tasks import TASKS, TrainingTask
+from calm_jax.train.tasks import TASKS, TrainingTask, task_for
 
 _CHECKED_WINDOWS, _CHECKED_TOKENS = 16, 256  # of the data, on which an autoencoder is tried
 
 
-def open_data(
+def _open_data(
     names: Sequence[str], weights: Sequence[float] | None, out: Path, model: Path | None
 ) -> Mixture:
     """A `tfds:` name is prepared inside the run, once, with the tokenizer of what goes with it."""
@@ -56,7 +63,8 @@ def open_data(
                 folders[number] = str(folder)
         return folders
 
-    folders, opened = on_leader(prepare_datasets), []
+    folders = on_leader(prepare_datasets)
+    opened = []
     on_every_host(lambda: opened.append(Mixture.open(folders, weights)))  # one may lack a folder
     return opened[0]
 
@@ -65,101 +73,144 @@ class GivenWeights(NamedTuple):
     """The weights that a run is given, each as a float32 model on the host."""
 
     autoencoder: Autoencoder | None  # to freeze
-    model: Any  # to go on from or to convert, if any
+    model: Model | None  # to go on from or to convert, if any
 
 
-def read_model(path: Path, data: Mixture) -> Stored:
+def _read_model(path: Path | None, data: Mixture) -> Stored | None:
     """The model at `path`, expanded if compressed. It must share the tokenizer of `data`."""
-    stored, home = read_stored(path).expanded(), model_folder(path)
+    if path is None:
+        return None
+    stored = read_stored(path).expanded()
+    home = model_folder(path)
     Tokenizer.open(home).require_same(data.tokenizer, str(home), str(data.corpora[0].folder))
     return stored
 
 
-def model_defaults(data: Mixture, autoencoder: Stored | None) -> dict[str, Any]:
-    """The sizes that follow from the inputs, for a config that leaves them out."""
-    return {
-        "vocab_size": autoencoder.config.vocab_size if autoencoder else data.tokenizer.vocab_size
-    }
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What a run is given, beside its config."""
+
+    data: Mixture
+    autoencoder: Stored | None
+    init: Stored | None
+
+    @classmethod
+    def open(cls, settings: Training) -> Self:
+        autoencoder = locate(settings.autoencoder) if settings.autoencoder else None
+        init = locate(settings.init) if settings.init else None
+        names = [os.fspath(name) for name in several(settings.data)]
+        data = _open_data(names, settings.mix, as_path(settings.out), autoencoder or init)
+        return cls(data, _read_model(autoencoder, data), _read_model(init, data))
+
+    @property
+    def vocab_size(self) -> int:
+        """For a config that leaves it out."""
+        source = self.autoencoder.config if self.autoencoder else self.data.tokenizer
+        return source.vocab_size
+
+    @property
+    def frozen(self) -> AutoencoderConfig | None:
+        """The config of `autoencoder`, if it is one."""
+        config = self.autoencoder.config if self.autoencoder else None
+        return config if isinstance(config, AutoencoderConfig) else None
+
+    def to_convert(self, kind: str | None) -> TransformerConfig | None:
+        """A token model becomes CALM if it comes with an autoencoder, or else a block decoder."""
+        config = self.init.config if self.init else None
+        is_wanted = self.autoencoder or kind == BlockTransformerConfig.kind
+        return config if is_wanted and isinstance(config, TransformerConfig) else None
 
 
-def is_conversion(init: Stored | None, autoencoder: Stored | None, kind: str | None) -> bool:
-    """A token model becomes CALM if it comes with an autoencoder, or else a block decoder."""
-    is_token_model = bool(init and isinstance(init.config, TransformerConfig))
-    return is_token_model and (bool(autoencoder) or kind == BlockTransformerConfig.kind)
+def named_config(name: str, changes: Changes, inputs: Inputs, out: Path) -> TrainConfig:
+    """The config `name`, with what follows from the run's inputs and from its past."""
+    defaults = {"vocab_size": inputs.vocab_size}
+    model: Config | None = inputs.init.config if inputs.init else None
+    token_model = inputs.to_convert(kind_of(name))
+    if token_model:
+        model = token_model.backbone
+        defaults["tied"] = token_model.tied
 
-
-def run_config(
-    name: str,
-    overrides: Sequence[str],
-    data: Mixture,
-    out: Path,
-    autoencoder: Stored | None = None,
-    init: Stored | None = None,
-) -> TrainConfig:
-    """The config `name` for the run at `out`, with what follows from its inputs."""
-    defaults, given = model_defaults(data, autoencoder), init and init.config
-    if given and is_conversion(init, autoencoder, kind_of(name)):
-        given, defaults["tied"] = given.backbone, given.tied
-    frozen = autoencoder and autoencoder.config
-
-    def resolve(edition: int | None) -> TrainConfig:
-        return load_config(
-            name,
-            overrides,
-            defaults=defaults,
-            model=given,
-            autoencoder=frozen if isinstance(frozen, AutoencoderConfig) else None,
-            edition=edition,
-        )
+    def as_new() -> TrainConfig:
+        return load_config(name, changes, defaults=defaults, model=model, autoencoder=inputs.frozen)
 
     begun = Begun.find(out)
-    if begun:
-        return begun.resumed_by(name, overrides, resolve)
-    return resolve(on_leader(lambda: edition_of(MANIFEST, out)))
+    return begun.resumed_by(name, changes, as_new) if begun else as_new()
 
 
-def make_task(
-    config: TrainConfig, data: Mixture, autoencoder: Stored | None, init: Stored | None
-) -> tuple[TrainingTask, GivenWeights]:
-    kind, tokenizer, dtype = config.model.family, data.tokenizer, compute_dtype(config.dtype)
-    converts = is_conversion(init, autoencoder, kind)
-    wanted: Any = config.model
-    if init and autoencoder and not converts:
+def whole_config(config: TrainConfig, inputs: Inputs, out: Path) -> TrainConfig:
+    """As `named_config`, for what `preset` gave."""
+    if inputs.init:
+        _require_same_backbone(config.model, inputs.init.config)
+    elif config.model.vocab_size == type(config.model).vocab_size:  # left as it was
+        sized = dataclasses.replace(config.model, vocab_size=inputs.vocab_size)
+        config = dataclasses.replace(config, model=sized)
+    begun = Begun.find(out)
+    return begun.resumed_as(config) if begun else config
+
+
+def _require_same_backbone(wanted: AnyModelConfig, stored: AnyModelConfig) -> None:
+    """Settings such as `rope_theta` change no weight's shape, and so would pass unnoticed."""
+    if isinstance(wanted, AutoencoderConfig) or isinstance(stored, AutoencoderConfig):
+        return
+    ours = flatten(wanted.backbone.to_dict())
+    theirs = flatten(stored.backbone.to_dict())
+    differing = [key for key in theirs if ours.get(key) != theirs[key]]
+    if differing:
+        key = differing[0]
+        raise InputError(
+            f"backbone.{key} is {ours.get(key)} in the config and {theirs[key]} in `init`. Give "
+            "the preset by its name, which then takes that model's settings."
+        )
+
+
+def make_task(config: TrainConfig, inputs: Inputs) -> tuple[TrainingTask, GivenWeights]:
+    _require_fitting(config, inputs)
+    frozen = inputs.frozen or (inputs.init.autoencoder if inputs.init else None)
+    dtype = compute_dtype(config.dtype)
+    task = task_for(config.model, frozen, config.data.window, inputs.data.tokenizer.pad, dtype)
+    return task, _given_weights(config.model, inputs, dtype)
+
+
+def _require_fitting(config: TrainConfig, inputs: Inputs) -> None:
+    kind, data, autoencoder = config.model.family, inputs.data, inputs.autoencoder
+    is_fine_tuning = inputs.init and not inputs.to_convert(kind)
+    if is_fine_tuning and autoencoder:
         raise InputError(
             "`init` brings its own autoencoder, if it has one. Leave out `autoencoder`."
         )
-    if (converts or not init) and TASKS[kind].needs_autoencoder != (autoencoder is not None):
+    if not is_fine_tuning and TASKS[kind].needs_autoencoder != (autoencoder is not None):
         raise InputError(
             f"A model of kind {kind} takes no `autoencoder`."
             if autoencoder
             else "This model needs `autoencoder`, or `init`. Train an autoencoder first, with the "
             "preset tiny-autoencoder or autoencoder."
         )
-    if autoencoder and not isinstance(autoencoder.config, AutoencoderConfig):
+    if autoencoder and not inputs.frozen:
         raise InputError(f"`autoencoder` is a {autoencoder.config.kind} model.")
-    if config.model.vocab_size < tokenizer.rows_needed(config.model.block_size):
+    if config.model.vocab_size < data.tokenizer.rows_needed(config.model.block_size):
         raise InputError(
             f"model.vocab_size is {config.model.vocab_size}, and the tokenizer of "
-            f"{data.corpora[0].folder} has {tokenizer.vocab_size} entries. Leave the key out."
+            f"{data.corpora[0].folder} has {data.tokenizer.vocab_size} entries. Leave the key out."
         )
     data.require_one_batch(config.data.batch_size, config.data.window)
 
-    def build(model: Any, stored: Stored) -> Any:
-        arrays = {name: np.asarray(array, np.float32) for name, array in stored.arrays.items()}
-        return with_arrays(abstract_model(model, stored.autoencoder, dtype), arrays)
 
-    frozen = autoencoder.config if autoencoder else init and init.autoencoder
-    task = TASKS[kind](config.model, frozen, config.data.window, tokenizer.pad, dtype)
-    if not init:
-        return task, GivenWeights(autoencoder and build(frozen, autoencoder), None)
-    source = dataclasses.replace(init.config, backbone=wanted.backbone) if converts else None
+def _given_weights(wanted: AnyModelConfig, inputs: Inputs, dtype: np.dtype) -> GivenWeights:
+    def build(config: AnyModelConfig, stored: Stored) -> PyTree:
+        arrays = {name: np.asarray(array, np.float32) for name, array in stored.arrays.items()}
+        return with_arrays(abstract_model(config, stored.autoencoder, dtype), arrays)
+
+    frozen = build(inputs.autoencoder.config, inputs.autoencoder) if inputs.autoencoder else None
+    if not inputs.init:
+        return GivenWeights(frozen, None)
+    token_model = inputs.to_convert(wanted.family)
+    if token_model and not isinstance(wanted, AutoencoderConfig):
+        wanted = dataclasses.replace(token_model, backbone=wanted.backbone)
     try:
-        model = build(source or config.model, init)
+        model = build(wanted, inputs.init)
     except InputError as error:
         raise InputError(f"The config changes the shape of the model of `init`: {error}") from None
-    if autoencoder:
-        return task, GivenWeights(build(frozen, autoencoder), model)
-    return task, GivenWeights(model.autoencoder if frozen else None, model)
+    return GivenWeights(model.autoencoder if inputs.init.autoencoder else frozen, model)
 
 
 def require_useful_autoencoder(

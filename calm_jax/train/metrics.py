@@ -4,10 +4,11 @@ import contextlib
 import json
 import math
 import time
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from calm_jax._store.storage import write_atomically
 from calm_jax._util.paths import Path, is_file
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io.run import EVENTS, MANIFEST, METRICS, VALIDATION
 from calm_jax.train.events import Events
@@ -15,7 +16,7 @@ from calm_jax.train.events import Events
 _FLUSH_EVERY = 2.0  # seconds, at the least
 
 
-def read_metrics(run: Path, name: str = METRICS) -> list[dict[str, Any]]:
+def read_metrics(run: Path, name: str = METRICS) -> list[JsonObject]:
     lines = (run / name).read_text().splitlines() if is_file(run / name) else []
     try:
         return [json.loads(line) for line in lines if line.strip()]
@@ -31,7 +32,8 @@ class MetricsLog(contextlib.ExitStack):
 
     def __init__(self, run: Path, step: int, wandb_project: str | None) -> None:
         super().__init__()
-        self._run, self._next_flush = run, 0.0
+        self._run = run
+        self._next_flush = 0.0
         self._lines = {
             name: [
                 json.dumps(row) + "\n"
@@ -40,24 +42,22 @@ class MetricsLog(contextlib.ExitStack):
             ]
             for name in (METRICS, VALIDATION)
         }
-        self._wandb = wandb_project and self.enter_context(_start_wandb(run, wandb_project))
+        self._track = self._start_wandb(wandb_project) if wandb_project else None
         self._events = self.enter_context(
             contextlib.closing(Events(run / EVENTS, step + bool(step)))
         )
         self.callback(self.flush)
 
-    def write(self, step: int, values: dict[str, Any], name: str = METRICS) -> None:
+    def write(self, step: int, values: Mapping[str, float | str], name: str = METRICS) -> None:
         """`values` are numbers or text. One that is not finite is stored as null."""
-        values = {
-            k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in values.items()
-        }
-        self._lines[name].append(json.dumps({"step": step, **values}) + "\n")
+        row = {k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in values.items()}
+        self._lines[name].append(json.dumps({"step": step, **row}) + "\n")
         prefix = "valid/" if name == VALIDATION else ""
-        tagged = {prefix + key: value for key, value in values.items() if value is not None}
+        tagged = {prefix + key: value for key, value in row.items() if value is not None}
         for tag, value in tagged.items():
             self._events.add(tag, value, step)
-        if self._wandb:
-            self._wandb.log({"step": step, **tagged})
+        if self._track:
+            self._track({"step": step, **tagged})
         if time.monotonic() > self._next_flush:
             self.flush()
 
@@ -70,12 +70,11 @@ class MetricsLog(contextlib.ExitStack):
         # However long the files grow, this takes under 1% of the time.
         self._next_flush = start + max(_FLUSH_EVERY, 200 * (time.monotonic() - start))
 
+    def _start_wandb(self, project: str) -> Callable[[JsonObject], None]:
+        import wandb
 
-def _start_wandb(run: Path, project: str) -> Any:
-    import wandb
-
-    manifest = MANIFEST.read(run)
-    options = {"name": run.name, "id": manifest["id"], "config": manifest["config"]}
-    tracker = wandb.init(project=project, resume="allow", **options)
-    tracker.define_metric("*", step_metric="step")  # its own counter cannot go back on a resume
-    return tracker
+        manifest = MANIFEST.read(self._run)
+        options = {"name": self._run.name, "id": manifest["id"], "config": manifest["config"]}
+        tracker = self.enter_context(wandb.init(project=project, resume="allow", **options))
+        tracker.define_metric("*", step_metric="step")  # its own counter cannot go back on a resume
+        return tracker.log

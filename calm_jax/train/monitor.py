@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -16,9 +15,11 @@ from calm_jax.data.evaluation import from_corpus
 from calm_jax.data.shards import Mixture
 from calm_jax.eval.windows import EvalSettings
 from calm_jax.io.run import EVENTS, VALIDATION
+from calm_jax.models import Model
 from calm_jax.plan.chips import peak_flops
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.metrics import MetricsLog
+from calm_jax.train.step import TrainState
 from calm_jax.train.tasks import TrainingTask
 from calm_jax.train.validation import validation_loss
 
@@ -52,10 +53,12 @@ class Monitor(contextlib.ExitStack):
         on_leader(open_log)
         title = f"Training {job.config.model.kind}"
         self._advance = self.enter_context(progress(title, job.config.steps, done))
-        self._profiler, self._profiling = self.enter_context(contextlib.ExitStack()), False
-        self._logged, self._since = done, time.perf_counter()
+        self._profiler = self.enter_context(contextlib.ExitStack())
+        self._profiling = False
+        self._logged = done
+        self._since = time.perf_counter()
 
-    def before(self, step: int, state: Any) -> None:
+    def before(self, step: int, state: TrainState) -> None:
         wanted = step in (self._job.profile or ()) and is_leader()
         if wanted != self._profiling:
             jax.block_until_ready(state)
@@ -68,7 +71,7 @@ class Monitor(contextlib.ExitStack):
         if self._job.config.is_due(step, self._job.config.log_every):
             self._record(step, {name: value.item() for name, value in metrics.items()})
 
-    def validate(self, step: int, model: Any) -> None:
+    def validate(self, step: int, model: Model) -> None:
         if self._job.config.is_due(step, self._job.config.valid_every):
             jax.block_until_ready(model)
             start = time.perf_counter()
@@ -81,12 +84,13 @@ class Monitor(contextlib.ExitStack):
 
     def _record(self, step: int, values: dict[str, float]) -> None:
         job, now = self._job, time.perf_counter()
-        per_step = job.config.data.batch_size * job.config.data.window
+        per_step = job.config.data.tokens
         speed = (step - self._logged) * per_step / (now - self._since)
         values |= {"tokens": step * per_step, "tokens_per_second": speed}
         note = f"loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
         note += "".join(f"  {name} {values[name]:.3g}" for name in _PARTS if name in values)
-        if peak := peak_flops(jax.devices()[0].device_kind):
+        peak = peak_flops(jax.devices()[0].device_kind)
+        if peak:
             values["mfu"] = speed * job.task.training_flops / (peak * job.mesh.size)
             note += f"  MFU {values['mfu']:.0%}"
         if self._log:
@@ -94,7 +98,7 @@ class Monitor(contextlib.ExitStack):
         self._advance(step - self._logged, note)
         self._logged, self._since = step, now
 
-    def _validate(self, step: int, model: Any) -> None:
+    def _validate(self, step: int, model: Model) -> None:
         """Every host reads the same tokens and the mesh splits them, so no share is short."""
         job, config = self._job, self._job.config
         protocol = EvalSettings(
@@ -105,7 +109,7 @@ class Monitor(contextlib.ExitStack):
             seed=config.seed,
         )
         tokenizer = job.data.tokenizer
-        values: dict[str, Any] = {}
+        values: dict[str, float | str] = {}
         with jax.set_mesh(job.mesh), quiet(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "BrierLM is 0")  # as it is early in every run
             for number, corpus in enumerate(job.data.corpora):

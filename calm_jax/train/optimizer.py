@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import PyTree
 
 from calm_jax._util.config import Config, Count, Fraction, Natural, NonNegative, Positive
 from calm_jax.core.trees import name_of
@@ -35,7 +35,7 @@ class OptimizerConfig(Config):
     clip_norm: Positive = 1.0
     muon: bool = False  # for the linear maps
 
-    def learning_rate(self, updates_done: Any) -> jax.Array:
+    def learning_rate(self, updates_done: jax.typing.ArrayLike) -> jax.Array:
         step = updates_done + 1
         rate = self.lr * jnp.minimum(step / max(self.warmup, 1), 1)
         if self.decay_until is None:
@@ -60,11 +60,11 @@ class OptimizerConfig(Config):
         return optax.chain(self.build(), optax.scale_by_learning_rate(self.learning_rate))
 
     @staticmethod
-    def muon_dimensions(params: Any) -> Any:
+    def muon_dimensions(params: PyTree) -> PyTree:
         """For `optax.contrib.muon`: each layer's linear maps get Muon, and all else gets Adam."""
         return jax.tree.map(lambda rule: _SIDES if rule == "muon" else None, _rules(params))
 
-    def flops(self, params: Any) -> int:
+    def flops(self, params: PyTree) -> int:
         """Of the matrix products in one update. Adam has none."""
         total = 0
         for leaf, rule in zip(*map(jax.tree.leaves, (params, _rules(params))), strict=True):
@@ -73,20 +73,20 @@ class OptimizerConfig(Config):
                 total += math.prod(leaf.shape[:-2]) * 2 * short**2 * (2 * long + short)
         return _NEWTON_SCHULZ_STEPS * total
 
-    def _clip(self, grads: Any, _: Any) -> Any:
+    def _clip(self, grads: PyTree, _: PyTree) -> PyTree:
         """One factor, which fuses into Adam. Optax's division would be a pass of its own."""
         return optax.tree.scale(jnp.minimum(self.clip_norm / optax.tree.norm(grads), 1), grads)
 
 
-def _is_matrix(params: Any) -> Any:
+def _is_matrix(params: PyTree) -> PyTree:
     """Biases and the norms' scales do not decay."""
     return jax.tree.map_with_path(lambda path, _: "weight" in jax.tree_util.keystr(path), params)
 
 
-def _rules(params: Any) -> Any:
+def _rules(params: PyTree) -> PyTree:
     """A table of tokens is no linear map: most of its rows have no part in a step."""
 
-    def rule(path: Any, _: Any) -> str:
+    def rule(path: jax.tree_util.KeyPath, _: jax.Array) -> str:
         *owners, last = name_of(path).split(".")
         return "muon" if last == "weight" and ".".join(owners) not in _TABLES else "adam"
 

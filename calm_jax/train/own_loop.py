@@ -1,27 +1,25 @@
 """The trainer's model, batches and loss, for a training loop of your own."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from calm_jax._util.paths import PathLike, several
 from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.data.batches import training_batches
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
-from calm_jax.models import BaseAutoencoder
+from calm_jax.models import BaseAutoencoder, Model
 from calm_jax.models.base import computes_in
 from calm_jax.text.pairs import unmarked
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.step import initial_key
-from calm_jax.train.tasks import TASKS
+from calm_jax.train.tasks import TASKS, task_for
 from calm_jax.weights.bfloat16 import Bfloat16
-
-_NO_PAD = -1  # a batch's `counted` has left the padding out
 
 
 class TrainingBatch(NamedTuple):
@@ -38,7 +36,7 @@ class TrainingBatch(NamedTuple):
     rows: Int[Array, "batch"]
 
 
-def init_model(config: TrainConfig, autoencoder: BaseAutoencoder | None = None) -> Any:
+def init_model(config: TrainConfig, autoencoder: BaseAutoencoder | None = None) -> PyTree:
     """The model that `train_model` would start from. Its parameters are float32.
 
     Args:
@@ -49,11 +47,11 @@ def init_model(config: TrainConfig, autoencoder: BaseAutoencoder | None = None) 
     >>> init_model(preset("tiny-transformer", vocab_size=100)).context
     2048
     """
-    task_of = TASKS[config.model.family]
-    if task_of.needs_autoencoder != (autoencoder is not None):
+    if TASKS[config.model.family].needs_autoencoder != (autoencoder is not None):
         raise InputError("A CALM model needs an `autoencoder`, and no other model takes one.")
-    model, frozen = config.model.trained_on(config.data.window), autoencoder and autoencoder.config
-    task = task_of(model, frozen, config.data.window, _NO_PAD, compute_dtype(config.dtype))
+    model = config.model.trained_on(config.data.window)
+    frozen = autoencoder.config if autoencoder else None
+    task = task_for(model, frozen, config.data.window, dtype=compute_dtype(config.dtype))
     return task.init(initial_key(config), autoencoder)
 
 
@@ -78,7 +76,8 @@ def batches(
             loss = calm_jax.training_loss(model, batch, config.step_key(step))
         ```
     """
-    mixture, sizes = Mixture.open(several(data), mix), config.data
+    mixture = Mixture.open(several(data), mix)
+    sizes = config.data
     mixture.require_one_batch(sizes.batch_size, sizes.window)
     if config.model.vocab_size < mixture.tokenizer.rows_needed(config.model.block_size):
         raise InputError(
@@ -94,13 +93,13 @@ def batches(
         seed=config.seed,
         steps=range(start, config.steps),
     )
-    rows: Any = np.arange(sizes.batch_size, dtype=np.int32)
+    rows: PyTree = np.arange(sizes.batch_size, dtype=np.int32)
     pad = mixture.tokenizer.pad
     return (TrainingBatch(unmarked(x), (x >= 0) & (x != pad), rows) for x in windows)
 
 
 def training_loss(
-    model: Any, batch: TrainingBatch, key: PRNGKeyArray, *, remat: bool = False
+    model: Model, batch: TrainingBatch, key: PRNGKeyArray, *, remat: bool = False
 ) -> Float[Array, ""]:
     """The loss that `train_model` minimises: a mean over the positions that count.
 
@@ -120,7 +119,7 @@ def training_loss(
             'Load it with param_dtype="float32".'
         )
     frozen = model.autoencoder.config if hasattr(model, "autoencoder") else None
-    task = TASKS[model.config.family](model.config, frozen, batch.tokens.shape[-1], _NO_PAD, None)
+    task = task_for(model.config, frozen, batch.tokens.shape[-1])  # `counted` leaves padding out
     marked = jnp.where(batch.counted, batch.tokens, ~batch.tokens)
     with exact_products(computes_in(model)):
         loss = task.loss(model, marked, key, batch.rows, remat)

@@ -6,26 +6,26 @@ import itertools
 import math
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, AxisType
 
 from calm_jax.core.mesh import make_mesh, mesh_shape
-from calm_jax.core.trees import count_elements
 from calm_jax.errors import InputError
 from calm_jax.io.stored import abstract_model
 from calm_jax.kernels import dispatch
-from calm_jax.models import AutoencoderConfig
+from calm_jax.models import AnyModelConfig, AutoencoderConfig, CalmConfig
 from calm_jax.plan.chips import Topology
+from calm_jax.plan.memory import bytes_on_a_device, compiled_bytes
+from calm_jax.plan.result import Plan
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig, autoencoder_preset, load_config
 from calm_jax.train.cost import step_flops
 from calm_jax.train.step import TrainState
-from calm_jax.train.tasks import TASKS, TrainingTask
+from calm_jax.train.tasks import TrainingTask, task_for
 
 _USABLE = 0.95  # of a chip's memory; the runtime keeps the rest
 _ENOUGH_POSITIONS = 8192  # on a chip at a time, for accumulating to cost less than `remat`
@@ -55,9 +55,7 @@ class RunLayout(NamedTuple):
 
     @property
     def spec(self) -> str:
-        return (
-            ",".join(f"{name}={size}" for name, size in self.mesh.items() if size > 1) or "data=1"
-        )
+        return program.mesh_spec(self.mesh)
 
 
 @dataclasses.dataclass
@@ -68,12 +66,13 @@ class Planner:
 
     @functools.cached_property
     def task(self) -> TrainingTask:
-        dtype, model = jnp.dtype(self.config.dtype or self.topology.chip.dtype), self.config.model
-        return TASKS[model.family](model, self.autoencoder, self.config.data.window, 0, dtype)
+        dtype = jnp.dtype(self.config.dtype or self.topology.chip.dtype)
+        return task_for(self.config.model, self.autoencoder, self.config.data.window, 0, dtype)
 
     @functools.cached_property
     def state(self) -> TrainState:
-        frozen = self.autoencoder and abstract_model(self.autoencoder, None, self.task.dtype)
+        config = self.autoencoder
+        frozen = abstract_model(config, None, self.task.dtype) if config else None
         return program.state_shapes(self.task, self.config, frozen)
 
     def estimate(self, spec: str, accumulate: int, remat: bool | None = None) -> RunLayout:
@@ -92,7 +91,7 @@ class Planner:
         )
         attention = functools.partial(dispatch.candidate, "attention", device)
         working = program.working_bytes(self.task, config, self.state, mesh, attention)
-        state = program.bytes_on_a_device(program.placed(self.state, mesh))
+        state = bytes_on_a_device(program.placed(self.state, mesh))
         return RunLayout(shape, accumulate, remat, state, working)
 
     def _is_roomy(self, layout: RunLayout) -> bool:
@@ -129,57 +128,61 @@ class Planner:
                 if not left_over:
                     yield _Option(shape["tensor"], is_slow, accumulate, shape["fsdp"], remat, spec)
 
-    def compile(self, layout: RunLayout) -> Any:
+    def compile(self, layout: RunLayout) -> jax.stages.Compiled:
         """The whole training step, compiled for TPUs that need not exist."""
         config = dataclasses.replace(self.config, accumulate=layout.accumulate, remat=layout.remat)
         mesh = make_mesh(layout.spec, _tpu_devices(self.topology))
         return program.compile_step(self.task, config, self.state, mesh)
 
-    def report(self, spec: str | None, mfu: float, compile_step: bool) -> dict[str, Any]:
-        config, chip, layout = self.config, self.topology.chip, self.suggest(spec)
-        tokens = config.steps * config.data.batch_size * config.data.window
-        flops, used = config.steps * step_flops(self.task, config), math.prod(layout.mesh.values())
+    def report(self, spec: str | None, mfu: float, compile_step: bool) -> Plan:
+        config, chip = self.config, self.topology.chip
+        layout = self.suggest(spec)
+        flops = config.steps * step_flops(self.task, config)
+        used = math.prod(layout.mesh.values())
         parts = layout.accumulate * used // layout.mesh["tensor"]
-        result = {
-            "parameters": count_elements(nnx.state(self.state.model, nnx.Param)),
-            "flops_per_token": self.task.inference_flops,
-            "train_flops_per_token": self.task.training_flops,
-            "tokens": tokens,
-            "train_flops": flops,
-            "chips": used,
-            "mesh": layout.spec,
-            "accumulate": layout.accumulate,
-            "remat": layout.remat,
-            "windows_per_chip": config.data.batch_size // parts,
-            "window": config.data.window,
-            "state_bytes": layout.state_bytes,
-            "estimated_bytes_per_chip": layout.bytes,
-            "bytes_per_chip": layout.bytes,
-            "chip_bytes": chip.memory,
-            "fits": layout.bytes <= _USABLE * chip.memory,
-            "compiled": compile_step,
-            "mfu": mfu,
-            "hours": flops / (mfu * chip.flops * used) / 3600,
-            "chip_hours": flops / (mfu * chip.flops) / 3600,
-        }
-        return result | (self._ask_compiler(layout) if compile_step else {})
+        plan = Plan(
+            parameters=self.state.parameters,
+            flops_per_token=self.task.inference_flops,
+            train_flops_per_token=self.task.training_flops,
+            tokens=config.steps * config.data.tokens,
+            train_flops=flops,
+            chips=used,
+            mesh=layout.spec,
+            accumulate=layout.accumulate,
+            remat=layout.remat,
+            windows_per_chip=config.data.batch_size // parts,
+            window=config.data.window,
+            state_bytes=layout.state_bytes,
+            estimated_bytes_per_chip=layout.bytes,
+            bytes_per_chip=layout.bytes,
+            chip_bytes=chip.memory,
+            fits=layout.bytes <= _USABLE * chip.memory,
+            compiled=compile_step,
+            mfu=mfu,
+            hours=flops / (mfu * chip.flops * used) / 3600,
+            chip_hours=flops / (mfu * chip.flops) / 3600,
+        )
+        return self._checked_by_compiler(plan, layout) if compile_step else plan
 
-    def _ask_compiler(self, layout: RunLayout) -> dict[str, Any]:
+    def _checked_by_compiler(self, plan: Plan, layout: RunLayout) -> Plan:
         try:
             compiled = self.compile(layout)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return {"fits": False, "compiler_message": str(error).splitlines()[0]}
-        return {"fits": True, "bytes_per_chip": compiled_bytes(compiled)}
+            message = str(error).splitlines()[0]
+            return dataclasses.replace(plan, fits=False, compiler_message=message)
+        return dataclasses.replace(plan, fits=True, bytes_per_chip=compiled_bytes(compiled))
 
 
-def assumed_autoencoder(model: Any, name: str, given: str | None = None) -> Any:
+def assumed_autoencoder(
+    model: AnyModelConfig, name: str, given: str | None = None
+) -> AutoencoderConfig | None:
     """The config of the autoencoder under `model`, from the config `name`, if it needs one."""
-    if not TASKS[model.family].needs_autoencoder:
+    if not isinstance(model, CalmConfig):
         return None
     frozen = load_config(given or autoencoder_preset(name) or "autoencoder").model
-    if frozen.family != "autoencoder":
+    if not isinstance(frozen, AutoencoderConfig):
         raise InputError(f"`autoencoder` {given} is the config of a {frozen.kind} model.")
     shared = ("vocab_size",) if given else ("vocab_size", "block_size", "latent_size")
     sizes = {key: getattr(model, key) for key in shared}
@@ -188,19 +191,12 @@ def assumed_autoencoder(model: Any, name: str, given: str | None = None) -> Any:
     return dataclasses.replace(frozen, **sizes)
 
 
-def compiled_bytes(compiled: Any) -> int:
-    """What a program occupies on a chip. Donated arguments hold their results."""
-    memory = compiled.memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
-
-
 def _divisors(n: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
     return sorted({*small, *(n // d for d in small)})
 
 
-def _tpu_devices(topology: Topology) -> list[Any]:
+def _tpu_devices(topology: Topology) -> list[jax.Device]:
     """Doubles the shortest side until the slice has its size, as the standard shapes do."""
     sides = [2, 2, 1] if topology.chip.cores_in_name == 2 else [2, 2]
     while math.prod(sides) < topology.chips_per_slice:
@@ -212,7 +208,5 @@ def _tpu_devices(topology: Topology) -> list[Any]:
     ):
         raise InputError("`compile` needs a TPU slice of 4, 8, 16, … chips, from v4 to v6e.")
     name = f"{topology.name}:{'x'.join(map(str, sides))}"
-    options: dict[str, Any] = {"num_slices": topology.slices}
-    if topology.chip.cores_in_name == 2:
-        options["chip_config_name"] = "megacore"
-    return topologies.get_topology_desc(name, "tpu", **options).devices
+    cores = {"chip_config_name": "megacore"} if topology.chip.cores_in_name == 2 else {}
+    return topologies.get_topology_desc(name, "tpu", num_slices=topology.slices, **cores).devices

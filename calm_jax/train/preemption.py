@@ -4,7 +4,6 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
@@ -18,7 +17,7 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
         return
     requested = threading.Event()
 
-    def handle(number: int, _: Any) -> None:
+    def handle(number: int, _: object) -> None:
         requested.set()
         signal.signal(signal.SIGINT, previous[signal.SIGINT])  # so that Ctrl-C again ends it now
 

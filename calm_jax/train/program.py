@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from calm_jax.cache.size import show_bytes
 from calm_jax.core.hosts import on_every_host
@@ -17,13 +16,19 @@ from calm_jax.core.mesh import device_memory, is_attached
 from calm_jax.core.sharding import shardings, shards, spec
 from calm_jax.errors import InputError
 from calm_jax.kernels import dispatch
+from calm_jax.models import BaseAutoencoder, Model
 from calm_jax.plan.chips import chip_of
-from calm_jax.plan.memory import Share
+from calm_jax.plan.memory import Share, bytes_on_a_device
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.step import TrainState, init_state, train_step
 from calm_jax.train.tasks import TrainingTask
 
 COMFORTABLE = 0.75  # of a device's memory, which leaves room for the estimate's error
+
+
+def mesh_spec(shape: Mapping[str, int]) -> str:
+    """As `mesh` takes it."""
+    return ",".join(f"{name}={size}" for name, size in shape.items() if size > 1) or "data=1"
 
 
 def require_even_batch(config: TrainConfig, mesh: Mesh | AbstractMesh) -> None:
@@ -35,10 +40,13 @@ def require_even_batch(config: TrainConfig, mesh: Mesh | AbstractMesh) -> None:
         )
 
 
-def require_memory(task: TrainingTask, config: TrainConfig, autoencoder: Any, mesh: Mesh) -> None:
+def require_memory(
+    task: TrainingTask, config: TrainConfig, autoencoder: BaseAutoencoder | None, mesh: Mesh
+) -> None:
     """Counts the state and the gradients alone, so whatever it refuses cannot fit."""
     state = placed(state_shapes(task, config, autoencoder), mesh)
-    if (needed := bytes_on_a_device((state, nnx.state(state.model, nnx.Param)))) > device_memory():
+    needed = bytes_on_a_device((state, nnx.state(state.model, nnx.Param)))
+    if needed > device_memory():
         raise InputError(
             f"The model, its gradients and its optimiser need {show_bytes(needed)} on a device, "
             f"which has {show_bytes(device_memory())}. Make it smaller, or split it with a `mesh` "
@@ -60,7 +68,8 @@ def working_bytes(
     """
     gradients = bytes_on_a_device(nnx.state(placed(state, mesh).model, nnx.Param))
     rows = config.data.batch_size // config.accumulate // shards(mesh, "batch")
-    length, scored = config.data.window // config.model.block_size, 0
+    length = config.data.window // config.model.block_size
+    scored = 0
     backbone = getattr(config.model, "backbone", None)
     if backbone:
         form = attention(dtype=task.dtype, head_size=backbone.channels, length=length)
@@ -101,12 +110,7 @@ def _memory_of_a_device(mesh: Mesh) -> int:
     return min(on_every_host(lambda: device_memory() // sharing))
 
 
-def bytes_on_a_device(tree: Any) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def placed(shapes: Any, mesh: Mesh | AbstractMesh) -> Any:
+def placed(shapes: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
     """The abstract arrays `shapes`, each with its place on `mesh`."""
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -115,12 +119,18 @@ def placed(shapes: Any, mesh: Mesh | AbstractMesh) -> Any:
     )
 
 
-def state_shapes(task: TrainingTask, config: TrainConfig, autoencoder: Any) -> TrainState:
+def state_shapes(
+    task: TrainingTask, config: TrainConfig, autoencoder: BaseAutoencoder | None
+) -> TrainState:
     return jax.eval_shape(functools.partial(init_state, task, config), autoencoder)
 
 
 def fresh_state(
-    task: TrainingTask, config: TrainConfig, autoencoder: Any, model: Any, mesh: Mesh
+    task: TrainingTask,
+    config: TrainConfig,
+    autoencoder: BaseAutoencoder | None,
+    model: Model | None,
+    mesh: Mesh,
 ) -> TrainState:
     """Each device makes, or is sent, only its own share."""
     places = shardings(mesh, state_shapes(task, config, autoencoder))
@@ -137,7 +147,9 @@ def abstract_batch(config: TrainConfig, mesh: Mesh) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)
 
 
-def compile_step(task: TrainingTask, config: TrainConfig, state: TrainState, mesh: Mesh) -> Any:
+def compile_step(
+    task: TrainingTask, config: TrainConfig, state: TrainState, mesh: Mesh
+) -> jax.stages.Compiled:
     """Compiles `step(state, tokens, steps_done)`, which reuses the memory of `state`."""
     config = with_remat_decided(task, config, state, mesh)
     replicated = NamedSharding(mesh, PartitionSpec())

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from calm_jax._store.migrations.runs import upgrade_run
 from calm_jax._util.config import flatten, from_dict
+from calm_jax._util.overrides import Changes, assign
 from calm_jax._util.paths import Path
+from calm_jax._util.types import JsonObject
 from calm_jax.core.hosts import on_leader
 from calm_jax.errors import InputError
 from calm_jax.io.checkpoints import latest_step
@@ -31,48 +33,50 @@ FREE_KEYS = {
 }
 
 
+def read_manifest(out: Path) -> JsonObject:
+    return upgrade_run(MANIFEST.read(out))
+
+
 @dataclasses.dataclass(frozen=True)
 class Begun:
     """A run that has a checkpoint."""
 
     out: Path
     config: TrainConfig
-    preset: str | None  # unless it began from a whole config, or before runs recorded this
-    edition: int
+    preset: str | None  # if it is known
+    possible_presets: Sequence[str]  # if it is not
 
     @classmethod
     def find(cls, out: Path) -> "Begun | None":
-        def read() -> dict[str, Any] | None:
+        def read() -> JsonObject | None:
             has_begun = MANIFEST.is_in(out) and latest_step(out / CHECKPOINTS)
-            return MANIFEST.read(out) if has_begun else None
+            return read_manifest(out) if has_begun else None
 
         manifest = on_leader(read)
         if manifest is None:
             return None
         config = from_dict(TrainConfig, manifest["config"])
-        return cls(out, config, manifest.get("preset"), manifest.get("presets", 1))
+        return cls(out, config, manifest["preset"], manifest.get("possible_presets", ()))
 
     def resumed_by(
-        self, name: str, overrides: Sequence[str], resolve: Callable[[int], TrainConfig]
+        self, name: str, changes: Changes, as_new: Callable[[], TrainConfig]
     ) -> TrainConfig:
         """A key that the command does not give keeps the run's value.
 
         Args:
-            resolve: Gives the config that the command would begin, in an edition of the presets.
+            as_new: Gives the config that the command would begin.
         """
-        preset = preset_of(name)
-        is_own_file = preset is None and kind_of(name) in (None, self.config.model.kind)
-        if is_own_file or (preset and preset == self.preset):
-            config = laid_over(self.config, name, overrides)
-            given = given_keys(name, overrides, config)
+        if self._is_named_by(name):
+            config = laid_over(self.config, name, changes)
+            given = given_keys(name, changes, config)
         elif self.preset:
             raise InputError(
                 f"{self.out} holds another run, of the preset {self.preset}. Name that one to go "
                 "on with it, or choose another `out`."
             )
         else:  # only its settings can show that this is the run's preset
-            config = self._as_it_would_begin(resolve)
-            given = given_keys(name, overrides, config)
+            config = as_new()
+            given = given_keys(name, changes, config)
             config = self._with_own_values(config, FREE_KEYS - given)
         return self._extended(config, may_move_decay=DECAY not in given)
 
@@ -82,22 +86,19 @@ class Begun:
         unset = {key for key in _RETENTION if getattr(config, key) == getattr(usual, key)}
         return self._extended(self._with_own_values(config, unset), may_move_decay=False)
 
-    def _as_it_would_begin(self, resolve: Callable[[int], TrainConfig]) -> TrainConfig:
-        try:
-            return resolve(self.edition)
-        except InputError:
-            if self.edition != 2:  # which gave way to the first where a command did not fit it
-                raise
-            return resolve(1)
+    def _is_named_by(self, name: str) -> bool:
+        preset = preset_of(name)
+        if preset is None:  # a user's own file
+            return kind_of(name) in (None, self.config.model.kind)
+        if preset in self.possible_presets:
+            return kind_of(preset) == self.config.model.family
+        return preset == self.preset
 
     def _with_own_values(self, config: TrainConfig, keys: set[str]) -> TrainConfig:
-        raw, own = config.to_dict(), flatten(self.config.to_dict())
+        raw = config.to_dict()
+        own = flatten(self.config.to_dict())
         for key in keys & own.keys() & flatten(raw).keys():
-            *sections, last = key.split(".")
-            section = raw
-            for name in sections:
-                section = section[name]
-            section[last] = own[key]
+            assign(raw, key, own[key])
         return from_dict(TrainConfig, raw)
 
     def _extended(self, config: TrainConfig, may_move_decay: bool) -> TrainConfig:

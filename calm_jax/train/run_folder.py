@@ -5,7 +5,6 @@ import importlib.metadata
 import platform
 import time
 import uuid
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,14 +16,16 @@ from calm_jax._store.manifests import file_sums
 from calm_jax._store.storage import names_in, require_empty, write_atomically
 from calm_jax._util.config import flatten, from_dict
 from calm_jax._util.paths import Path, is_file
+from calm_jax._util.types import JsonObject
 from calm_jax.core.hosts import on_every_host, on_leader
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
 from calm_jax.io.checkpoints import latest_step, saved_steps
 from calm_jax.io.run import CHECKPOINTS, CONFIG, MANIFEST, PREPARED_PREFIX
-from calm_jax.train.config import EDITION, TrainConfig, edition_of
+from calm_jax.models import Model
+from calm_jax.train.config import TrainConfig
 from calm_jax.train.inputs import GivenWeights
-from calm_jax.train.resuming import DECAY, FREE_KEYS
+from calm_jax.train.resuming import DECAY, FREE_KEYS, read_manifest
 
 _PATIENCE = 5.0  # seconds for a new file to show on a network file system
 
@@ -35,16 +36,18 @@ def require_shared(out: Path) -> None:
         return
 
     def leave_mark() -> str:
-        for name in (name for name in names_in(out) if name.startswith(".shared-")):
-            (out / name).unlink()  # of a killed job
-        write_atomically(out / (name := f".shared-{uuid.uuid4().hex}"), "")
+        for name in names_in(out):
+            if name.startswith(".shared-"):  # of a killed job
+                (out / name).unlink()
+        name = f".shared-{uuid.uuid4().hex}"
+        write_atomically(out / name, "")
         return name
 
     def sees_mark() -> bool:
         deadline = time.monotonic() + _PATIENCE
-        while not (seen := is_file(mark)) and time.monotonic() < deadline:
+        while not is_file(mark) and time.monotonic() < deadline:
             time.sleep(0.5)
-        return seen
+        return is_file(mark)
 
     mark = out / on_leader(leave_mark)
     blind = [host for host, seen in enumerate(on_every_host(sees_mark)) if not seen]
@@ -57,11 +60,10 @@ def require_shared(out: Path) -> None:
 
 
 def describe_run(
-    out: Path, config: TrainConfig, data: Mixture, start: GivenWeights, preset: str | None = None
-) -> dict[str, Any]:
+    config: TrainConfig, data: Mixture, start: GivenWeights, preset: str | None = None
+) -> JsonObject:
     return {
         "id": uuid.uuid4().hex,
-        "presets": edition_of(MANIFEST, out) or EDITION,
         "preset": preset,
         "config": config.to_dict(),
         "kept": [],
@@ -76,7 +78,7 @@ def describe_run(
     }
 
 
-def check_run(out: Path, manifest: dict[str, Any]) -> int:
+def check_run(out: Path, manifest: JsonObject) -> int:
     """Refuses a folder that holds anything else, and returns the steps already done."""
     step = latest_step(out / CHECKPOINTS) or 0
     if not MANIFEST.is_in(out):
@@ -95,16 +97,17 @@ def open_run(
     out: Path, config: TrainConfig, data: Mixture, start: GivenWeights, preset: str | None
 ) -> int:
     """Records the run in `out`, which the caller has locked, and returns the steps already done."""
-    manifest = describe_run(out, config, data, start, preset)
+    manifest = describe_run(config, data, start, preset)
     step = check_run(out, manifest)
     if step:
-        stored = MANIFEST.read(out)
-        manifest |= {
+        stored = read_manifest(out)
+        past = {
             "id": stored["id"],
-            "preset": stored.get("preset"),
+            "preset": stored["preset"],
             "kept": _kept_so_far(out, stored),
             "provenance": stored["provenance"] + manifest["provenance"],
         }
+        manifest = stored | manifest | past
         if step >= config.steps:  # nothing is trained, but a damaged tokenizer is mended
             manifest = stored | {"files": manifest["files"]}
             config = from_dict(TrainConfig, stored["config"])
@@ -116,16 +119,16 @@ def open_run(
 
 def kept_steps(out: Path) -> list[int]:
     """The checkpoints that an earlier start of the run kept for good."""
-    return MANIFEST.read(out).get("kept", [])
+    return read_manifest(out)["kept"]
 
 
-def _kept_so_far(out: Path, stored: dict[str, Any]) -> list[int]:
-    every, earlier = stored["config"].get("keep_every"), stored.get("kept", [])
+def _kept_so_far(out: Path, stored: JsonObject) -> list[int]:
+    every = stored["config"]["keep_every"]
     saved = reversed(saved_steps(out / CHECKPOINTS))
-    return [step for step in saved if step in earlier or (every and step % every == 0)]
+    return [step for step in saved if step in stored["kept"] or (every and step % every == 0)]
 
 
-def _changes(stored: dict[str, Any], wanted: dict[str, Any], step: int) -> list[str]:
+def _changes(stored: JsonObject, wanted: JsonObject, step: int) -> list[str]:
     # Parsing gives the keys of later releases their defaults.
     old = flatten(from_dict(TrainConfig, stored["config"]).to_dict())
     new = flatten(wanted["config"])
@@ -149,7 +152,7 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any], step: int) -> list[
     ]
 
 
-def _describe(model: Any) -> dict[str, Any] | None:
+def _describe(model: Model | None) -> JsonObject | None:
     if model is None:
         return None
     digest = running_digest()
@@ -158,7 +161,7 @@ def _describe(model: Any) -> dict[str, Any] | None:
     return {"config": model.config.to_dict(), "sha256": digest.hexdigest()}
 
 
-def _provenance(config: TrainConfig) -> dict[str, Any]:
+def _provenance(config: TrainConfig) -> JsonObject:
     libraries = {n: importlib.metadata.version(n) for n in ("jax", "flax", "optax", "grain")}
     return {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),

@@ -1,24 +1,30 @@
 """The training step, as a pure function."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import split_batch
+from calm_jax.core.trees import count_elements
+from calm_jax.models import BaseAutoencoder, Model
 from calm_jax.models.convert import with_token_model
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.tasks import Loss, TrainingTask
 
 
 class TrainState(NamedTuple):
-    model: Any
-    optimizer: dict[str, Any]  # optax's state under "moments", and the count of "skipped" steps
+    model: PyTree
+    optimizer: dict[str, PyTree]  # optax's state under "moments", and the count of "skipped" steps
+
+    @property
+    def parameters(self) -> int:
+        return count_elements(nnx.state(self.model, nnx.Param))
 
 
 def initial_key(config: TrainConfig) -> Array:
@@ -26,7 +32,10 @@ def initial_key(config: TrainConfig) -> Array:
 
 
 def init_state(
-    task: TrainingTask, config: TrainConfig, autoencoder: Any, model: Any = None
+    task: TrainingTask,
+    config: TrainConfig,
+    autoencoder: BaseAutoencoder | None,
+    model: PyTree = None,
 ) -> TrainState:
     """Around `model`, or else a fresh one. A `model` of another kind is converted."""
     if model is None or model.config.kind != config.model.kind:
@@ -39,7 +48,7 @@ def init_state(
 def loss_and_gradients(
     task: TrainingTask,
     config: TrainConfig,
-    model: Any,
+    model: Model,
     tokens: Int[Array, "batch window"],
     key: Array,
 ) -> tuple[dict[str, Array], nnx.State]:
@@ -84,10 +93,11 @@ def train_step(
     """
     key = config.step_key(steps_done)
     metrics, grads = loss_and_gradients(task, config, state.model, tokens, key)
-    norm, rate = optax.tree.norm(grads), config.optimizer.learning_rate(steps_done)
+    norm = optax.tree.norm(grads)
+    rate = config.optimizer.learning_rate(steps_done)
     finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
 
-    def update(params: nnx.State, moments: Any) -> tuple[nnx.State, Any]:
+    def update(params: nnx.State, moments: optax.OptState) -> tuple[nnx.State, optax.OptState]:
         direction, moments = config.optimizer.build().update(grads, moments, params)
         return optax.tree.add_scale(params, -rate, direction), moments
 

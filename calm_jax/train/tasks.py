@@ -1,21 +1,25 @@
 """What the trainer optimises: one task for each kind of model."""
 
+import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from calm_jax.core.random import by_row
 from calm_jax.decode import generate
-from calm_jax.eval import windows
 from calm_jax.eval.language_model import evaluate_language_model
 from calm_jax.eval.perplexity import evaluate_perplexity
 from calm_jax.eval.reconstruction import evaluate_autoencoder
+from calm_jax.eval.windows import EvalSettings
 from calm_jax.models import (
+    AnyModelConfig,
     Autoencoder,
     AutoencoderConfig,
     BaseAutoencoder,
@@ -23,6 +27,7 @@ from calm_jax.models import (
     BlockTransformerConfig,
     Calm,
     CalmConfig,
+    Model,
     Transformer,
     TransformerConfig,
 )
@@ -41,26 +46,35 @@ class Loss(NamedTuple):
     metrics: dict[str, Float[Array, ""]]
 
 
-class TrainingTask(Protocol):
+@dataclasses.dataclass(frozen=True)
+class TrainingTask(abc.ABC):
     """Hashable settings. Making one checks them, so that nothing fails after compiling."""
 
-    needs_autoencoder: ClassVar[bool]
+    config: AnyModelConfig
+    autoencoder: AutoencoderConfig | None
+    window: int
+    pad: int
+    dtype: DTypeLike
+
+    needs_autoencoder: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def __post_init__(self) -> None: ...
 
     @property
-    def autoencoder(self) -> AutoencoderConfig | None: ...
+    def packing(self) -> Packing:
+        return getattr(self.config, "packing", "documents")
 
-    @property
-    def packing(self) -> Packing: ...
-
-    @property
-    def dtype(self) -> jnp.dtype: ...
-
-    def init(self, key: PRNGKeyArray, autoencoder: Any) -> Any:
+    def init(self, key: PRNGKeyArray, autoencoder: BaseAutoencoder | None) -> PyTree:
         """A fresh model. The trainer updates its `nnx.Param`s."""
+        frozen = [autoencoder] if self.needs_autoencoder else []
+        build: Callable[..., Model] = self.config.build
+        return build(*frozen, dtype=self.dtype, rngs=nnx.Rngs(key))
 
+    @abc.abstractmethod
     def loss(
         self,
-        model: Any,
+        model: PyTree,
         tokens: Int[Array, "batch window"],
         key: PRNGKeyArray,
         rows: Int[Array, "batch"],
@@ -68,42 +82,36 @@ class TrainingTask(Protocol):
     ) -> Loss:
         """For the part of a batch that has these row numbers. Negative tokens are only context."""
 
+    @abc.abstractmethod
     def validate(
-        self, model: Any, tokenizer: Tokenizer, tokens: np.ndarray, protocol: windows.EvalSettings
+        self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
     ) -> dict[str, float]: ...
 
-    def sample(self, model: Any, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
+    def sample(self, model: PyTree, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
         """Text to look at during training, if the model writes any."""
+        return {}
 
     @property
+    @abc.abstractmethod
     def training_flops(self) -> float:
         """For a token, as is `inference_flops`."""
 
     @property
+    @abc.abstractmethod
     def inference_flops(self) -> float: ...
 
+    @abc.abstractmethod
     def working_bytes(self, share: memory.Share) -> int:
         """An estimate of a step's memory on one chip, beside the state."""
 
 
-@dataclasses.dataclass(frozen=True)
-class AutoencoderTask:
+class AutoencoderTask(TrainingTask):
     config: AutoencoderConfig
-    autoencoder: None
-    window: int
-    pad: int
-    dtype: jnp.dtype
-
-    needs_autoencoder: ClassVar[bool] = False
-    packing: Packing = "documents"
 
     def __post_init__(self) -> None:
         require_whole_blocks(self.window, self.config.block_size, "The window")
 
-    def init(self, key: PRNGKeyArray, autoencoder: None) -> BaseAutoencoder:
-        return self.config.build(dtype=self.dtype, rngs=nnx.Rngs(key))
-
-    def loss(self, model: Any, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
+    def loss(self, model: PyTree, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # Padding counts here: CALM's last block of a document has to decode with it.
         tokens = unmarked(tokens)
         if self.config.random_tokens:
@@ -121,13 +129,14 @@ class AutoencoderTask:
         drawn = (place * self.config.vocab_size).astype(tokens.dtype)
         return jnp.where(chance < self.config.random_tokens, drawn, tokens)
 
-    def validate(self, *arguments: Any) -> dict[str, float]:
+    def validate(
+        self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
+    ) -> dict[str, float]:
         return {
-            "reconstruction_accuracy": evaluate_autoencoder(*arguments)["reconstruction_accuracy"]
+            "reconstruction_accuracy": evaluate_autoencoder(model, tokenizer, tokens, protocol)[
+                "reconstruction_accuracy"
+            ]
         }
-
-    def sample(self, *_: Any) -> dict[str, str]:
-        return {}
 
     @property
     def training_flops(self) -> float:
@@ -141,40 +150,31 @@ class AutoencoderTask:
         return memory.autoencoder_bytes(self.config, share)
 
 
-class _LanguageModelTask:
-    def validate(self, *arguments: Any) -> dict[str, float]:
-        result = evaluate_language_model(*arguments)
+class _LanguageModelTask(TrainingTask):
+    def validate(
+        self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
+    ) -> dict[str, float]:
+        result = evaluate_language_model(model, tokenizer, tokens, protocol)
         scores = {f"brier_{n}": score for n, score in enumerate(result["brier"], 1)}
         scores["brier_lm"] = result["brier_lm"]
         return {name: score for name, score in scores.items() if score is not None}
 
-    def sample(self, model: Any, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
+    def sample(self, model: PyTree, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
         length = min(64, model.context // 2)
         [output] = generate(model, tokenizer, prompt, max_new_tokens=length, seed=seed).outputs
         return {"sample": prompt + output.text}
 
 
-@dataclasses.dataclass(frozen=True)
 class CalmTask(_LanguageModelTask):
     config: CalmConfig
     autoencoder: AutoencoderConfig
-    window: int
-    pad: int
-    dtype: jnp.dtype
 
-    needs_autoencoder: ClassVar[bool] = True
+    needs_autoencoder = True
 
     def __post_init__(self) -> None:
         size = self.config.block_size
         self.config.check_autoencoder(self.autoencoder)
         require_window(self.window, size, self.config.backbone.max_positions * size)
-
-    @property
-    def packing(self) -> Packing:
-        return self.config.packing
-
-    def init(self, key: PRNGKeyArray, autoencoder: Autoencoder) -> Calm:
-        return Calm(self.config, autoencoder, dtype=self.dtype, rngs=nnx.Rngs(key))
 
     def loss(self, model: Calm, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # A block that starts with padding opens a document, and is there only as context.
@@ -196,31 +196,19 @@ class CalmTask(_LanguageModelTask):
 
 
 class _LikelihoodTask(_LanguageModelTask):
-    def validate(self, *arguments: Any) -> dict[str, float]:
-        perplexity = evaluate_perplexity(*arguments)["perplexity"]
-        return {"perplexity": perplexity, **super().validate(*arguments)}
+    def validate(
+        self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
+    ) -> dict[str, float]:
+        perplexity = evaluate_perplexity(model, tokenizer, tokens, protocol)["perplexity"]
+        return {"perplexity": perplexity, **super().validate(model, tokenizer, tokens, protocol)}
 
 
-@dataclasses.dataclass(frozen=True)
 class BlockTask(_LikelihoodTask):
     config: BlockTransformerConfig
-    autoencoder: None
-    window: int
-    pad: int
-    dtype: jnp.dtype
-
-    needs_autoencoder: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         size = self.config.block_size
         require_window(self.window, size, self.config.backbone.max_positions * size)
-
-    @property
-    def packing(self) -> Packing:
-        return self.config.packing
-
-    def init(self, key: PRNGKeyArray, autoencoder: None) -> BlockTransformer:
-        return BlockTransformer(self.config, dtype=self.dtype, rngs=nnx.Rngs(key))
 
     def loss(
         self, model: BlockTransformer, tokens: Array, key: Array, rows: Array, remat: bool
@@ -241,25 +229,11 @@ class BlockTask(_LikelihoodTask):
         return memory.block_bytes(self.config, share)
 
 
-@dataclasses.dataclass(frozen=True)
 class TransformerTask(_LikelihoodTask):
     config: TransformerConfig
-    autoencoder: None
-    window: int
-    pad: int
-    dtype: jnp.dtype
-
-    needs_autoencoder: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_window(self.window, 1, self.config.backbone.max_positions)
-
-    @property
-    def packing(self) -> Packing:
-        return self.config.packing
-
-    def init(self, key: PRNGKeyArray, autoencoder: None) -> Transformer:
-        return Transformer(self.config, dtype=self.dtype, rngs=nnx.Rngs(key))
 
     def loss(self, model: Transformer, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         weights = jnp.float32(tokens[:, 1:] >= 0)
@@ -277,9 +251,20 @@ class TransformerTask(_LikelihoodTask):
         return memory.transformer_bytes(self.config, share)
 
 
-TASKS: dict[str, Any] = {
+TASKS: dict[str, type[TrainingTask]] = {
     AutoencoderConfig.kind: AutoencoderTask,
     BlockTransformerConfig.kind: BlockTask,
     CalmConfig.kind: CalmTask,
     TransformerConfig.kind: TransformerTask,
 }
+
+
+def task_for(
+    model: AnyModelConfig,
+    autoencoder: AutoencoderConfig | None,
+    window: int,
+    pad: int = -1,
+    dtype: DTypeLike = "float32",
+) -> TrainingTask:
+    """By default no token is padding."""
+    return TASKS[model.family](model, autoencoder, window, pad, dtype)

@@ -3,57 +3,65 @@
 import contextlib
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
-from jax.sharding import Mesh
 
 from calm_jax._store.locks import exclusive
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import stderr, warn
+from calm_jax._util.results import Result, result
 from calm_jax.core.hosts import on_leader
-from calm_jax.core.trees import count_elements
 from calm_jax.core.types import exact_products
 from calm_jax.data.batches import training_batches
 from calm_jax.data.shards import Mixture
 from calm_jax.errors import Damaged, Diverged, Interrupted
 from calm_jax.io import checkpoints
 from calm_jax.io.run import CHECKPOINTS
-from calm_jax.io.stored import Stored
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig
 from calm_jax.train.cost import step_flops
-from calm_jax.train.inputs import GivenWeights, make_task, require_useful_autoencoder
+from calm_jax.train.inputs import GivenWeights, require_useful_autoencoder
 from calm_jax.train.metrics import read_metrics
 from calm_jax.train.monitor import Job, Monitor
 from calm_jax.train.preemption import stop_requests
 from calm_jax.train.run_folder import check_run, describe_run, kept_steps, open_run, require_shared
 from calm_jax.train.step import TrainState
+from calm_jax.train.tasks import TrainingTask
 
 
-def train(
-    config: TrainConfig,
-    data: Mixture,
-    out: Path,
-    mesh: Mesh,
-    *,
-    autoencoder: Stored | None = None,
-    init: Stored | None = None,
-    profile: range | None = None,
-    wandb: str | None = None,
-    preset: str | None = None,
-) -> dict[str, Any]:
+@result
+class TrainResult(Result):
+    """Where a run stands. A dry run counts the `tokens` and FLOPs of all its `steps`."""
+
+    step: int
+    loss: float | None  # the last that was logged
+    tokens: int
+    tokens_per_second: float | None = None
+    train_flops: float
+    path: str
+
+    # Only of a dry run
+    dry_run: bool | None = None
+    steps: int | None = None
+    parameters: int | None = None
+    passes: float | None = None  # over the data
+
+
+@result
+class _DryRun(TrainResult):
+    loss: float | None = None  # and so no key
+
+
+def train(job: Job, start: GivenWeights, preset: str | None) -> TrainResult:
     """Trains up to `config.steps`, from the last checkpoint in `out` if there is one."""
-    task, start = make_task(config, data, autoencoder, init)
+    config, task, data, out, mesh = job.config, job.task, job.data, job.out, job.mesh
     program.require_even_batch(config, mesh)
     program.require_memory(task, config, start.autoencoder, mesh)
     if not on_leader(lambda: checkpoints.latest_step(out / CHECKPOINTS)):
         require_useful_autoencoder(config, data, start.autoencoder)
     if config.valid_every and not any(len(corpus.valid) for corpus in data.corpora):
         warn("The data has no validation split, so there will be no validation scores.")
-    job = Job(config, task, data, out, mesh, profile, wandb)
     with contextlib.ExitStack() as lock, exact_products(task.dtype):
         on_leader(lambda: lock.enter_context(exclusive(out)))
         require_shared(out)
@@ -65,54 +73,44 @@ def train(
             state = program.fresh_state(task, config, *start, mesh)
         if done < config.steps:
             _run_steps(job, state, done)
-        return on_leader(lambda: _summary(job, max(done, config.steps)))
+        return TrainResult(**on_leader(lambda: _summary(job, max(done, config.steps))))
 
 
 def rehearse(
-    config: TrainConfig,
-    data: Mixture,
-    out: Path,
-    *,
-    autoencoder: Stored | None,
-    init: Stored | None,
-) -> dict[str, Any]:
+    config: TrainConfig, task: TrainingTask, data: Mixture, out: Path, start: GivenWeights
+) -> TrainResult:
     """Makes the checks of `train` that do not depend on the devices, and writes nothing."""
-    task, start = make_task(config, data, autoencoder, init)
     program.require_even_batch(config, jax.sharding.AbstractMesh((), ()))
-    done = check_run(out, describe_run(out, config, data, start))
+    done = check_run(out, describe_run(config, data, start))
     if not done:
         require_useful_autoencoder(config, data, start.autoencoder)
-    tokens = config.steps * config.data.batch_size * config.data.window
-    return {
-        "dry_run": True,
-        "step": done,
-        "steps": config.steps,
-        "parameters": _parameters(program.state_shapes(task, config, start.autoencoder)),
-        "tokens": tokens,
-        "passes": tokens / sum(len(corpus.train) for corpus in data.corpora),
-        "train_flops": config.steps * step_flops(task, config),
-        "path": str(out),
-    }
-
-
-def _parameters(state: TrainState) -> int:
-    return count_elements(nnx.state(state.model, nnx.Param))
+    tokens = config.steps * config.data.tokens
+    return _DryRun(
+        dry_run=True,
+        step=done,
+        steps=config.steps,
+        parameters=program.state_shapes(task, config, start.autoencoder).parameters,
+        tokens=tokens,
+        passes=data.passes(tokens),
+        train_flops=config.steps * step_flops(task, config),
+        path=str(out),
+    )
 
 
 def _announce(job: Job, config: TrainConfig, state: TrainState) -> None:
     device = job.mesh.devices.flat[0].device_kind
-    axes = ",".join(f"{name}={size}" for name, size in job.mesh.shape.items() if size > 1)
     stderr.print(
-        f"{_parameters(state):,} parameters on {job.mesh.size} × {device} in "
-        f"{job.task.dtype.name}, mesh {axes or 'data=1'}: {config.steps:,} steps of "
-        f"{config.data.batch_size:,} × {config.data.window:,} tokens, "
+        f"{state.parameters:,} parameters on {job.mesh.size} × {device} in "
+        f"{np.dtype(job.task.dtype).name}, mesh {program.mesh_spec(job.mesh.shape)}: "
+        f"{config.steps:,} steps of {config.data.batch_size:,} × {config.data.window:,} tokens, "
         f"{'with' if config.remat else 'without'} remat. Compiling…"
     )
 
 
 def _last_sound_state(job: Job, start: GivenWeights) -> tuple[TrainState, int]:
     """Later checkpoints that are damaged are moved aside, and only if a sound one is found."""
-    folder, damaged = job.out / CHECKPOINTS, dict[int, Damaged]()
+    folder = job.out / CHECKPOINTS
+    damaged: dict[int, Damaged] = {}
     template = program.placed(
         program.state_shapes(job.task, job.config, start.autoencoder), job.mesh
     )
@@ -137,11 +135,19 @@ def _last_sound_state(job: Job, start: GivenWeights) -> tuple[TrainState, int]:
 
 def _batches(job: Job, done: int) -> Iterator[jax.Array]:
     """Whole batches, of which this host reads only the rows on its own devices."""
-    config, batch = job.config, program.abstract_batch(job.config, job.mesh)
+    config = job.config
+    batch = program.abstract_batch(config, job.mesh)
     numbers = range(config.data.batch_size)
     held = batch.sharding.addressable_devices_indices_map(batch.shape).values()
     rows = sorted({row for index in held for row in numbers[index[0]]})
-    for tokens in training_batches(
+
+    def on_devices(tokens: np.ndarray) -> jax.Array:
+        def share(index: tuple[slice, ...] | None) -> np.ndarray:
+            return tokens[np.searchsorted(rows, numbers[index[0]])] if index else tokens
+
+        return jax.make_array_from_callback(batch.shape, batch.sharding, share)
+
+    ours = training_batches(
         job.data,
         batch_size=config.data.batch_size,
         window=config.data.window,
@@ -150,17 +156,15 @@ def _batches(job: Job, done: int) -> Iterator[jax.Array]:
         seed=config.seed,
         steps=range(done, config.steps),
         rows=rows,
-    ):
-        yield jax.make_array_from_callback(
-            batch.shape,
-            batch.sharding,
-            lambda index, tokens=tokens: tokens[np.searchsorted(rows, numbers[index[0]])],  # type: ignore[misc]
-        )
+    )
+    for tokens in ours:
+        yield on_devices(tokens)
 
 
 def _run_steps(job: Job, state: TrainState, done: int) -> None:
     config = program.with_remat_decided(job.task, job.config, state, job.mesh)
-    folder, kept = job.out / CHECKPOINTS, on_leader(lambda: kept_steps(job.out))
+    folder = job.out / CHECKPOINTS
+    kept = on_leader(lambda: kept_steps(job.out))
     _announce(job, config, state)
     update = program.compile_step(job.task, config, state, job.mesh)
     allowed = max(config.max_skipped_steps, int(state.optimizer["skipped"]))
@@ -183,7 +187,8 @@ def _run_steps(job: Job, state: TrainState, done: int) -> None:
         metrics = None
         for step, tokens in enumerate(_batches(job, done), done + 1):
             monitor.before(step, state)
-            previous, (state, metrics) = metrics, update(state, tokens, np.int32(step - 1))
+            previous = metrics
+            state, metrics = update(state, tokens, np.int32(step - 1))
             if previous:  # staying one step ahead keeps the devices busy and a stop prompt
                 check(step - 1, previous)
             monitor.record(step, metrics)
@@ -202,14 +207,13 @@ def _run_steps(job: Job, state: TrainState, done: int) -> None:
                 raise Interrupted(f"Saved step {step:,}. Run the same command again to go on.")
 
 
-def _summary(job: Job, step: int) -> dict[str, Any]:
+def _summary(job: Job, step: int) -> TrainResult:
     rows = [row for row in read_metrics(job.out) if row["step"] <= step]
-    tokens = step * job.config.data.batch_size * job.config.data.window
-    return {
-        "step": step,
-        "loss": rows[-1]["loss"] if rows else None,
-        "tokens": tokens,
-        "tokens_per_second": float(np.median([row["tokens_per_second"] for row in rows] or [0])),
-        "train_flops": step * step_flops(job.task, job.config),
-        "path": str(job.out),
-    }
+    return TrainResult(
+        step=step,
+        loss=rows[-1]["loss"] if rows else None,
+        tokens=step * job.config.data.tokens,
+        tokens_per_second=float(np.median([row["tokens_per_second"] for row in rows] or [0])),
+        train_flops=step * step_flops(job.task, job.config),
+        path=str(job.out),
+    )

@@ -1,20 +1,22 @@
 """The training loss on validation text."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 
 from calm_jax.core.sharding import constrain, split_batch
 from calm_jax.eval.windows import EvalSettings, cut, pair_windows, score_windows
+from calm_jax.models import Model
 from calm_jax.text.packing import pack
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train.tasks import TrainingTask
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(task: TrainingTask, model: Any, key: jax.Array, windows: Any, numbers: Any) -> Any:
+def _score(
+    task: TrainingTask, model: Model, key: jax.Array, windows: jax.Array, numbers: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     # The last batch repeats its last window, and the copies must not count.
     is_copy = numbers == jax.numpy.r_[-1, numbers[:-1]]
     windows = jax.numpy.where(is_copy[:, None] & (windows >= 0), ~windows, windows)
@@ -24,11 +26,16 @@ def _score(task: TrainingTask, model: Any, key: jax.Array, windows: Any, numbers
 
 
 def validation_loss(
-    task: TrainingTask, model: Any, tokenizer: Tokenizer, tokens: np.ndarray, settings: EvalSettings
+    task: TrainingTask,
+    model: Model,
+    tokenizer: Tokenizer,
+    tokens: np.ndarray,
+    settings: EvalSettings,
 ) -> float:
     """With the same draws at every step, so that the curve shows the model and not the noise."""
     size, window = model.config.block_size, settings.window
-    if (windows := pair_windows(tokens, tokenizer, settings, size, task.packing)) is None:
+    windows = pair_windows(tokens, tokenizer, settings, size, task.packing)
+    if windows is None:
         stream = pack(tokens, task.packing, size, eos=tokenizer.eos, pad=tokenizer.pad)
         count = max(len(stream) // window, 1)
         windows = cut(stream, window, window, min(count, settings.max_windows or count))

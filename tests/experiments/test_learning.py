@@ -102,7 +102,7 @@ def test_first_tokens_follow_their_softmax():
 def recipe_run(calm, data, autoencoder_run, tmp_path_factory):
     out, sizes = tmp_path_factory.mktemp("recipe") / "run", (*SMALL_TOKEN, "latent_size=8")
     folders = "--data", data, "--autoencoder", autoencoder_run, "--out", out
-    calm("train", "tiny-calm-v1", *sizes, "blocks=1", "steps=600", "decay_until=600", *folders)
+    calm("train", "tiny-flow-calm", *sizes, "blocks=1", "steps=600", "decay_until=600", *folders)
     return out
 
 
@@ -153,7 +153,7 @@ def test_a_token_model_becomes_calm_and_resumes_exactly(calm, data, autoencoder_
     base, whole, parts = tmp_path / "base", tmp_path / "whole", tmp_path / "parts"
     calm("train", "tiny-transformer", *SMALL_TOKEN, "steps=20", "--data", data, "--out", base)
     recipe = "latent_size=8", "window=64", "blocks=1", "warmup=100", "lr=1e-4"
-    command = "train", "tiny-calm-v1", *recipe, "--init", base, "--autoencoder", autoencoder_run
+    command = "train", "tiny-flow-calm", *recipe, "--init", base, "--autoencoder", autoencoder_run
     command += "--data", data, "--out"
     loss = calm(*command, whole, "steps=4")["loss"]
     calm(*command, parts, "steps=2")
@@ -183,7 +183,7 @@ def tiny(name, *changes):
 
 @pytest.mark.parametrize("changes", [(), ("solver=midpoint",), ("head.kind=diffusion",)])
 def test_a_draws_flops_are_those_of_the_program_that_decodes(changes):
-    config, frozen = tiny("tiny-calm-v1", *changes).model, tiny("tiny-autoencoder-v1").model
+    config, frozen = tiny("tiny-flow-calm", *changes).model, tiny("tiny-flow-autoencoder").model
     plain = random_weights(Stored(config, frozen, {}).template("float32"), 0)
     ready, hidden = ready_for_decoding(plain), np.ones(128, np.float32)
 
@@ -211,7 +211,7 @@ def test_the_tiny_presets_cost_no_more_than_the_token_model():
 
 def test_a_steps_flops_include_the_softmax_and_muon():
     def flops(*changes):
-        config, frozen = tiny("tiny-calm-v1", *changes), tiny("tiny-autoencoder-v1").model
+        config, frozen = tiny("tiny-flow-calm", *changes), tiny("tiny-flow-autoencoder").model
         return step_flops(TASKS["calm"](config.model, frozen, 256, 0, "float32"), config)
 
     blocks, softmax = 8 * 256 // 4, 2 * 128 * 2048

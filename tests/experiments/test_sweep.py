@@ -49,7 +49,7 @@ def test_the_command_line_replaces_an_axis_or_is_refused():
         ("model: tiny-calm\ngird: {lr: [1]}", "Did you mean 'grid'"),
         ("grid: {lr: [1]}", "config to vary"),
         ("model: tiny-calm\ngrid: {lr: 1}", "list of values"),
-        ("model: tiny-calm-v1\ngrid: {block_size: [4, 3]}", "At block_size=3: .* K = 3"),
+        ("model: tiny-flow-calm\ngrid: {block_size: [4, 3]}", "At block_size=3: .* K = 3"),
         ("model: tiny-calm\ngrid: {eval.smaples: [4]}", "Did you mean 'eval.samples'"),
         ("model: tiny-calm\ngrid: {eval.window: [8, 7]}", "window of 7"),
         ("model: tiny-transformer\ngrid: {autoencoder.lr: [1, 2]}", "has no autoencoder"),

@@ -27,8 +27,9 @@ from calm_jax.eval.language_model import window_sums
 from calm_jax.io.stored import abstract_model
 from calm_jax.kernels import graphs
 from calm_jax.plan.chips import CHIPS, Topology
+from calm_jax.plan.memory import compiled_bytes
 from calm_jax.train import program
-from calm_jax.train.plan import Planner, compiled_bytes
+from calm_jax.train.plan import Planner
 
 pytestmark = needs_cuda
 

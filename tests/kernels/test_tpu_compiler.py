@@ -11,8 +11,9 @@ import pytest
 from calm_jax import AutoencoderConfig, energy_loss
 from calm_jax.core.mesh import make_mesh
 from calm_jax.plan.chips import Topology
+from calm_jax.plan.memory import compiled_bytes
 from calm_jax.train.config import load_config
-from calm_jax.train.plan import Planner, _tpu_devices, compiled_bytes
+from calm_jax.train.plan import Planner, _tpu_devices
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs libtpu: make test-tpu-compiler"

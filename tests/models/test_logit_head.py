@@ -176,13 +176,13 @@ def test_settings_that_a_preset_does_not_fit_are_refused(calm, data, tmp_path):
         ("tiny-calm", "solver=midpoint"),
         ("tiny-autoencoder", "latent_size=10"),
     ):
-        assert f"{name}-v1" in calm.refused(
+        assert name.replace("tiny", "tiny-flow") in calm.refused(
             "train", name, change, "--data", data, "--out", tmp_path
         )
-    assert "tiny-calm-v1" in calm.refused("sweep", "tiny-calm", "block_size=4,1", "--dry-run")
+    assert "tiny-flow-calm" in calm.refused("sweep", "tiny-calm", "block_size=4,1", "--dry-run")
     assert "no model.head.rank" in calm.refused("plan", "tiny-calm", "rank=8", "head.kind=flow")
-    joint = load_config("tiny-autoencoder-v1").model
-    with pytest.raises(calm_jax.InputError, match=r"per_token=true.*tiny-calm-v1"):
+    joint = load_config("tiny-flow-autoencoder").model
+    with pytest.raises(calm_jax.InputError, match=r"per_token=true.*tiny-flow-calm"):
         load_config("tiny-calm", autoencoder=joint)
     per_token = dataclasses.replace(joint, per_token=True)
     assert load_config("tiny-calm", autoencoder=per_token).model.head.kind == "logit"
@@ -220,8 +220,8 @@ def test_tokens_that_the_text_lacks_get_a_code_too(calm, data, tmp_path):
 @pytest.mark.trains
 def test_a_run_of_the_first_presets_resumes_by_the_command_that_began_it(calm, data, tmp_path):
     options = "width=16", "feed_forward=16", "window=64", "--data", data, "--out"
-    loss = calm("train", "tiny-autoencoder-v1", "steps=6", *options, tmp_path / "whole")["loss"]
-    calm("train", "tiny-autoencoder-v1", "steps=2", *options, run := tmp_path / "parts")
+    loss = calm("train", "tiny-flow-autoencoder", "steps=6", *options, tmp_path / "whole")["loss"]
+    calm("train", "tiny-flow-autoencoder", "steps=2", *options, run := tmp_path / "parts")
     manifest = json.loads((run / "calm-run.json").read_text())
     del (
         manifest["presets"],

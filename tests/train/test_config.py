@@ -1,7 +1,13 @@
-import pytest
+import inspect
 
-from calm_jax import BackboneConfig, InputError
-from calm_jax._util.config import from_dict
+import pytest
+from helpers import python
+
+from calm_jax import BackboneConfig, InputError, train_model
+from calm_jax._util.config import fields_of, flatten, from_dict
+from calm_jax._util.overrides import read_overrides
+from calm_jax.settings.config_keys import ConfigKeys
+from calm_jax.settings.training import Training
 from calm_jax.train.config import TrainConfig, load_config, presets
 from calm_jax.train.optimizer import OptimizerConfig
 
@@ -65,6 +71,38 @@ def test_bad_files_are_named(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config(str(tmp_path / "bad.yaml"))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["rope_scaling={factor: 4}", "valid_prompt=a: [", "lr=1", "optimizer.lr=2", "lr=3e-3"],
+        {"rope_scaling": {"factor": 4}, "valid_prompt": "a: [", "optimizer": {"lr": 3e-3}},
+    ],
+)
+def test_strings_and_mappings_say_the_same(overrides):
+    config = load_config("tiny-calm", read_overrides(overrides))
+    assert config.model.backbone.rope_scaling.factor == 4
+    assert (config.valid_prompt, config.optimizer.lr) == ("a: [", 0.003)
+
+
+def test_the_typed_keywords_are_the_configs_keys():
+    configs = [load_config(name) for name in presets()]
+    configs.append(load_config("calm-m", {"head.kind": "diffusion"}))
+    keys = {key.rpartition(".")[2] for config in configs for key in flatten(config.to_dict())}
+    assert keys == ConfigKeys.__annotations__.keys()
+
+
+def test_train_model_takes_its_settings():
+    *named, _ = inspect.signature(train_model).parameters.values()
+    assert [p.name for p in named] == [field.name for field in fields_of(Training)]
+    assert [p.default for p in named[3:]] == [field.default for field in fields_of(Training)[3:]]
+
+
+def test_a_preset_needs_no_data_library():
+    script = "import sys, calm_jax; calm_jax.preset('tiny-calm'); print(*sys.modules)"
+    modules = python("-c", script).split()
+    assert "calm_jax.train.config" in modules and "grain" not in modules
 
 
 def test_bounds_hold_from_python_too():

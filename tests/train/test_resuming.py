@@ -72,15 +72,18 @@ def test_the_defaults_of_a_whole_config_delete_nothing(data, tmp_path):
 def test_a_run_of_the_second_release_keeps_its_recipe_and_checkpoints(train, refusal, tmp_path):
     train(*SMALL, "random_tokens=0", "keep_every=1", "--steps", 4)
     as_the_second_release_wrote(tmp_path)
-    assert "width was 8 and is now 24" in refusal("tiny-autoencoder")
-    train(*SMALL, "--steps", 6)
+    assert "width was 8 and is now 24" in refusal("tiny-autoencoder", "width=24")
+    assert "model.kind was autoencoder" in refusal("tiny-transformer", *SMALL[1:3])
+    assert "holds another run" in refusal("tiny-paper-autoencoder", *SMALL[1:])
+    train(*SMALL, "--steps", 5)
+    train("tiny-autoencoder", "--steps", 6)
     assert checkpoints(tmp_path) == [1, 2, 3, 4, 5, 6]
     assert stored_config(tmp_path)["model"]["random_tokens"] == 0
 
 
 def test_a_run_for_which_the_second_release_chose_the_first_recipe_resumes(train, tmp_path):
     sizes = *SMALL[1:], "latent_size=10", "feed_forward=8", "muon=false"
-    train("tiny-autoencoder-v1", *sizes, "--steps", 1)
+    train("tiny-flow-autoencoder", *sizes, "--steps", 1)
     as_the_second_release_wrote(tmp_path)
     assert train("tiny-autoencoder", *sizes, "--steps", 2)["step"] == 2
 

@@ -6,9 +6,9 @@ RELEASE = 3
 
 # What the first release meant by these presets has another name today.
 FIRST_RECIPES = {
-    "tiny-autoencoder": "tiny-autoencoder-v1",
-    "tiny-calm": "tiny-calm-v1",
-    "tiny-transformer": "tiny-transformer-v1",
+    "tiny-autoencoder": "tiny-flow-autoencoder",
+    "tiny-calm": "tiny-flow-calm",
+    "tiny-transformer": "tiny-study-transformer",
 }
 
 

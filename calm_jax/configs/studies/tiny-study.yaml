@@ -10,7 +10,7 @@ attempts: 8
 max_attempts: 64
 models:
   token:
-    train: tiny-transformer-v1
+    train: tiny-study-transformer
     # The last digit of a sum is learnt suddenly, at a step that rounding errors can move by hundreds.
     # Many heads and a low rate bring that before step 1,000, long before the rate decays.
     overrides: layers=1 heads=8 width=64 feed_forward=176 window=64 batch_size=16 muon=false lr=1.3e-3 b2=0.99 warmup=100 steps=3000 decay_until=3000

@@ -1,4 +1,4 @@
-# The first recipe of tiny-transformer, which runs that began under it keep.
+# The token model that tiny-study trains.
 model:
   kind: transformer
   backbone: {layers: 2, width: 128, feed_forward: 352, heads: 4}

@@ -1,4 +1,4 @@
-# The first recipe of tiny-calm, which runs that began under it keep.
+# A flow head on tiny-flow-autoencoder. Unlike tiny-calm, it takes any K and latent size.
 model:
   kind: calm
   block_size: 4

@@ -1,4 +1,4 @@
-# The first recipe of tiny-autoencoder, which runs that began under it keep.
+# Codes a block as a whole, for tiny-flow-calm.
 model:
   kind: autoencoder
   block_size: 4

@@ -1,0 +1,43 @@
+model:
+  kind: autoencoder
+  vocab_size: 270
+  block_size: 4
+  latent_size: 8
+  width: 8
+  feed_forward: 1280
+  encoder_layers: 0
+  decoder_layers: 0
+  token_dropout: 0.0
+  latent_dropout: 0.0
+  kl_weight: 0.01
+  kl_floor: 0.5
+  norm_eps: 1.0e-06
+  per_token: true
+data:
+  window: 16
+  batch_size: 2
+optimizer:
+  lr: 0.03
+  warmup: 1
+  decay_until: 1000
+  decay_share: 0.5
+  final_lr_share: 0.05
+  b1: 0.9
+  b2: 0.95
+  weight_decay: 0.0
+  clip_norm: 1.0
+  muon: false
+steps: 2
+log_every: 1
+checkpoint_every: 500
+keep_last: 3
+keep_every: null
+valid_every: null
+valid_windows: 256
+valid_samples: 2
+valid_prompt: ''
+max_skipped_steps: 0
+accumulate: 1
+remat: false
+seed: 0
+dtype: null
