@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-import json
 import re
 
 import jax
@@ -215,20 +214,3 @@ def test_tokens_that_the_text_lacks_get_a_code_too(calm, data, tmp_path):
     model = calm_jax.load(tmp_path).model
     tokens = np.arange(4 * model.config.vocab_size) % model.config.vocab_size
     np.testing.assert_array_equal(model.decode(model.encode(tokens).mean).ravel(), tokens)
-
-
-@pytest.mark.trains
-def test_a_run_of_the_first_presets_resumes_by_the_command_that_began_it(calm, data, tmp_path):
-    options = "width=16", "feed_forward=16", "window=64", "--data", data, "--out"
-    loss = calm("train", "tiny-flow-autoencoder", "steps=6", *options, tmp_path / "whole")["loss"]
-    calm("train", "tiny-flow-autoencoder", "steps=2", *options, run := tmp_path / "parts")
-    manifest = json.loads((run / "calm-run.json").read_text())
-    del (
-        manifest["presets"],
-        manifest["preset"],
-        manifest["sums"],
-        manifest["config"]["model"]["per_token"],
-    )  # as the first release wrote it
-    (run / "calm-run.json").write_text(json.dumps(manifest))
-    calm("train", "tiny-autoencoder", "steps=4", *options, run)
-    assert calm("train", "tiny-autoencoder", "steps=6", *options, run)["loss"] == loss

@@ -203,7 +203,7 @@ def test_a_step_that_is_not_finite_can_be_skipped(calm, data, tmp_path, monkeypa
 def test_watching_a_run(calm, train_calm, data, tmp_path, monkeypatch):
     wandb = mock.MagicMock(__spec__=mock.Mock())
     monkeypatch.setitem(sys.modules, "wandb", wandb)
-    monkeypatch.setitem(CHIPS, "cpu", Chip(re.escape(jax.devices()[0].device_kind), 1e11, 1, 1))
+    monkeypatch.setitem(CHIPS, "cpu", Chip(re.escape(jax.devices()[0].device_kind), 1e11, 1))
     watching = "valid_every=4", "valid_prompt= one: [", "--profile", "2:3", "--wandb", "mine"
     result = calm(*train_calm, "--out", tmp_path, "--steps", 6, *watching)
 
