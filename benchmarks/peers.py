@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 import calm_jax
-from calm_jax.bench.inference import generation
+from calm_jax.bench.inference import GenerationJob
 from calm_jax.bench.models import Subject
 from calm_jax.cli.output import columns
 from calm_jax.core.types import compute_dtype
@@ -33,11 +33,13 @@ def ours(name: str, weight_dtype: str | None) -> Engine:
     model = calm_jax.load(name, param_dtype=weight_dtype, for_decoding=True).model
 
     def prepare(prompt: list[int], attempts: int, new: int) -> Run:
-        work = generation(Subject(name, model, None), np.array([prompt] * attempts), new, Sampler())
+        work = GenerationJob(
+            Subject(name, model, None), np.array([prompt] * attempts), new, Sampler()
+        )
 
         def run() -> tuple[float, float]:
             seconds = work.run()
-            return work.facts["seconds_per_prompt"], seconds
+            return work.splits[-1][0], seconds
 
         return run
 

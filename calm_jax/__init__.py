@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from calm_jax import answers as answers
     from calm_jax._util.results import Result
     from calm_jax.bench.api import run_benchmark
-    from calm_jax.bench.doctor import check_device
+    from calm_jax.bench.doctor import DeviceCheck, check_device
     from calm_jax.cache import CacheFormat, PagedCache
     from calm_jax.compress.allocate_api import allocate_bits
     from calm_jax.compress.attention_error import attention_error
@@ -142,7 +142,7 @@ _MODULES = {
     "sweep.api": ["compare_learning", "run_sweep"],
     "quickstart": ["run_quickstart"],
     "bench.api": ["run_benchmark"],
-    "bench.doctor": ["check_device"],
+    "bench.doctor": ["DeviceCheck", "check_device"],
 }
 
 __all__ = [
@@ -159,6 +159,7 @@ __all__ = [
     "CacheFormat",
     "Calm",
     "CalmConfig",
+    "DeviceCheck",
     "DiffusionHead",
     "DiffusionHeadConfig",
     "EnergyHead",

@@ -1,26 +1,30 @@
 """`run_benchmark`"""
 
 from collections.abc import Callable
-from typing import Any
 
-from calm_jax._util.results import LooseResult
-from calm_jax.bench import jobs
+from calm_jax._util.results import Result
+from calm_jax.bench.attention import bench_attention
 from calm_jax.bench.device_report import device_report
+from calm_jax.bench.energy_loss import bench_energy_loss
+from calm_jax.bench.inference import bench_evaluation, bench_generation
+from calm_jax.bench.kernels import bench_kernels
+from calm_jax.bench.training import bench_training
+from calm_jax.bench.weights import bench_weights
 from calm_jax.errors import InputError
 
-_BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
-    "attention": jobs.attention,
-    "energy-loss": jobs.energy_loss,
-    "eval": jobs.evaluate,
-    "generate": jobs.generate,
+_BENCHMARKS: dict[str, Callable[..., Result]] = {
+    "attention": bench_attention,
+    "energy-loss": bench_energy_loss,
+    "eval": bench_evaluation,
+    "generate": bench_generation,
     "gpu": device_report,
-    "kernels": jobs.kernels,
-    "train": jobs.train,
-    "weights": jobs.weights,
+    "kernels": bench_kernels,
+    "train": bench_training,
+    "weights": bench_weights,
 }
 
 
-def run_benchmark(name: str, /, **options: Any) -> LooseResult:
+def run_benchmark(name: str, /, **options: object) -> Result:
     """Times a part of calm-jax on this machine, as `calm bench` does.
 
     Args:
@@ -34,9 +38,9 @@ def run_benchmark(name: str, /, **options: Any) -> LooseResult:
     Example:
         ```python
         timed = calm_jax.run_benchmark("generate", models=["transformer-s", "calm-m"])
-        print([row["speedup"] for row in timed.rows])
+        print([row.speedup for row in timed["rows"]])
         ```
     """
     if name not in _BENCHMARKS:
         raise InputError(f"There is no benchmark {name!r}. Choose from {', '.join(_BENCHMARKS)}.")
-    return LooseResult(_BENCHMARKS[name](**options))
+    return _BENCHMARKS[name](**options)

@@ -1,21 +1,46 @@
 """One decoding step of attention in each format of the cache, against dense attention."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
+from calm_jax._util.paths import several
 from calm_jax._util.progress import progress
-from calm_jax.bench.timing import compare
+from calm_jax._util.results import Result, result
 from calm_jax.cache import PagedCache
+from calm_jax.core.types import compute_dtype
+from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention import paged_attention
-from calm_jax.kernels.paged_attention.api import available_implementations
+from calm_jax.kernels.paged_attention.api import Implementation, available_implementations
+from calm_jax.kernels.timing import CompiledTimes, compare
+from calm_jax.settings.base import called_with
+from calm_jax.settings.bench import AttentionBench
 
 DENSE = "dense"
+
+_LENGTHS = [2**n for n in range(10, 16)]
+_FORMATS = ["exact", "k8v8", "k4v4", "k4v2", "k3v3", "k2v2"]
+
+
+@result
+class AttentionRow(CompiledTimes):
+    length: int
+    kv: str
+    implementation: str
+    bytes: int
+    speedup: float  # over dense attention
+
+
+@result
+class AttentionTimings(Result):
+    device: str
+    dtype: str
+    shape: dict[str, int]
+    repeats: int
+    default_implementation: str
+    rows: list[AttentionRow]
 
 
 def _dense(queries: Array, keys: Float[Array, "batch kv_heads n d"], values: Array) -> Array:
@@ -26,66 +51,55 @@ def _dense(queries: Array, keys: Float[Array, "batch kv_heads n d"], values: Arr
     return jnp.einsum("bhgn,bhnd->bhgd", weights, values).reshape(queries.shape)
 
 
-def bench_attention(
-    *,
-    lengths: Sequence[int],
-    formats: Sequence[str],
-    shape: dict[str, int],
-    dtype: DTypeLike,
-    repeats: int,
-    seed: int,
-) -> dict[str, Any]:
-    """`shape` has batch, heads, kv_heads and head_size. A speed-up is over dense attention."""
+@called_with(AttentionBench)
+def bench_attention(settings: AttentionBench) -> AttentionTimings:
+    lengths = several(settings.lengths) or _LENGTHS
+    if settings.heads % settings.kv_heads or not min(lengths):
+        raise InputError("`kv_heads` must divide `heads`, and `lengths` start at 1.")
+    dtype = compute_dtype(settings.dtype)
     rows = []
     with progress("Timing", len(lengths)) as advance:
         for length in lengths:
-            rows += _at_length(length, formats, dtype, repeats, jax.random.key(seed), **shape)
+            rows += _at_length(settings, length, dtype)
             advance(1)
-    return {
-        "device": jax.devices()[0].device_kind,
-        "dtype": jnp.dtype(dtype).name,
-        "shape": shape,
-        "repeats": repeats,
-        "default_implementation": available_implementations(dtype, shape["head_size"])[-1],
-        "rows": rows,
-    }
+    sides = {name: getattr(settings, name) for name in ("heads", "kv_heads", "head_size")}
+    return AttentionTimings(
+        device=jax.devices()[0].device_kind,
+        dtype=dtype.name,
+        shape={"batch": settings.batch_size, **sides},
+        repeats=settings.repeats,
+        default_implementation=available_implementations(dtype, settings.head_size)[-1],
+        rows=rows,
+    )
 
 
-def _at_length(
-    length: int,
-    formats: Sequence[str],
-    dtype: DTypeLike,
-    repeats: int,
-    key: Array,
-    *,
-    batch: int,
-    heads: int,
-    kv_heads: int,
-    head_size: int,
-) -> list[dict[str, Any]]:
-    queries = jax.random.normal(jax.random.fold_in(key, 0), (batch, heads, head_size), dtype)
-    k, v = jax.random.normal(key, (2, batch, length, kv_heads, head_size), dtype)
-    caches: dict[str, Any] = {DENSE: (k.swapaxes(1, 2), v.swapaxes(1, 2))}
+def _at_length(settings: AttentionBench, length: int, dtype: jnp.dtype) -> list[AttentionRow]:
+    batch, size, key = settings.batch_size, settings.head_size, jax.random.key(settings.seed)
+    queries = jax.random.normal(jax.random.fold_in(key, 0), (batch, settings.heads, size), dtype)
+    k, v = jax.random.normal(key, (2, batch, length, settings.kv_heads, size), dtype)
+    formats = dict.fromkeys(several(settings.kv) or _FORMATS)
+    caches = {DENSE: (k.swapaxes(1, 2), v.swapaxes(1, 2))}
     for kv in formats:
         caches[kv] = jax.jit(functools.partial(PagedCache.from_dense, kv=kv))(k, v)
 
-    def run(kv: str, implementation: Any, queries: Array, caches: dict[str, Any]) -> Array:
+    def run(kv: str, implementation: Implementation, queries: Array, caches: PyTree) -> Array:
         if kv == DENSE:
             return _dense(queries, *caches[kv])
         return paged_attention(queries, *caches[kv], implementation=implementation)
 
-    tuned = [name for name in available_implementations(dtype, head_size) if name != "reference"]
-    forms = [(DENSE, "xla"), *((kv, name) for kv in formats for name in tuned)]
+    tuned = [name for name in available_implementations(dtype, size) if name != "reference"]
+    forms: list[tuple[str, Implementation]] = [(DENSE, "xla")]
+    forms += [(kv, name) for kv in formats for name in tuned]
     programs = {" ".join(form): functools.partial(run, *form) for form in forms}
-    timed = compare(programs, (queries, caches), repeats)
+    timed = compare(programs, (queries, caches), settings.repeats)
     return [
-        {
-            "length": length,
-            "kv": kv,
-            "implementation": implementation,
-            "bytes": sum(array.nbytes for array in jax.tree.leaves(caches[kv])),
-            "speedup": timed[f"{DENSE} xla"]["seconds"] / times["seconds"],
+        AttentionRow(
             **times,
-        }
+            length=length,
+            kv=kv,
+            implementation=implementation,
+            bytes=sum(array.nbytes for array in jax.tree.leaves(caches[kv])),
+            speedup=timed[f"{DENSE} xla"].seconds / times.seconds,
+        )
         for (kv, implementation), times in zip(forms, timed.values(), strict=True)
     ]

@@ -1,18 +1,22 @@
 """Decoding a whole token model of a known shape, with random weights in each format."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from calm_jax._util.progress import progress
-from calm_jax.bench.inference import generation
-from calm_jax.bench.models import Subject
+from calm_jax._util.results import result
+from calm_jax._util.types import JsonObject
+from calm_jax.bench.inference import GenerationJob, GenerationRow
+from calm_jax.bench.models import Generative, Subject
 from calm_jax.bench.roofline import bandwidth
-from calm_jax.bench.workload import conditions, measure
+from calm_jax.bench.workload import Timings, measure, timings
 from calm_jax.cache import CacheFormat
 from calm_jax.compress.rounding import LowBitFormat
 from calm_jax.core.trees import named_arrays, resident_bytes
@@ -49,6 +53,22 @@ class Formats(NamedTuple):
     kv: str = "exact"
 
 
+@result
+class DecodingRow(GenerationRow):
+    """Its speed leaves out the time to read the prompt."""
+
+    weights: str
+    kv: str
+    resident_bytes: int
+    bytes_per_step: float
+    bandwidth_share: float
+
+
+@result
+class DecodingTimings(Timings[DecodingRow]):
+    config: JsonObject
+
+
 def bench_decoding(
     config: TransformerConfig,
     formats: Sequence[Formats],
@@ -56,7 +76,7 @@ def bench_decoding(
     attempts: Sequence[int],
     context: int,
     new_tokens: int,
-) -> dict[str, Any]:
+) -> DecodingTimings:
     """Attempts at one prompt, without the time to read it. A speed-up is over the first formats.
 
     The device holds one model at a time.
@@ -67,10 +87,12 @@ def bench_decoding(
             rows += _timed(config, one, attempts, context, new_tokens)
             jax.clear_caches()
             advance(1)
-    first = {row["batch_size"]: row["seconds_per_token"] for row in reversed(rows)}
-    for row in rows:
-        row["speedup"] = first[row["batch_size"]] / row["seconds_per_token"]
-    return {**conditions(compute_dtype(), _REPEATS), "config": config.to_dict(), "rows": rows}
+    first = {row.batch_size: row.seconds_per_token for row in reversed(rows)}
+    rows = [
+        dataclasses.replace(row, speedup=first[row.batch_size] / row.seconds_per_token)
+        for row in rows
+    ]
+    return DecodingTimings(**timings(rows, compute_dtype(), _REPEATS), config=config.to_dict())
 
 
 def _timed(
@@ -79,25 +101,29 @@ def _timed(
     attempts: Sequence[int],
     context: int,
     new_tokens: int,
-) -> list[dict[str, Any]]:
+) -> list[DecodingRow]:
     subject = Subject(formats.weights, random_model(config, formats.weights), None)
     prompt, kv = subject.tokens(1, context, None, 0), CacheFormat.parse(formats.kv)
     rows = []
     for count in attempts:
-        work = generation(subject, prompt.repeat(count, 0), new_tokens, Sampler(), kv=kv)
+        work = GenerationJob(subject, prompt.repeat(count, 0), new_tokens, Sampler(), kv=kv)
         [row] = measure([work], compute_dtype(), _REPEATS)
         _, *steps = work.costs
         read = sum(cost.bytes * cost.times for cost in steps) / new_tokens
-        row |= formats._asdict()
-        row["resident_bytes"] = resident_bytes(subject.model)
-        row["tokens_per_second"] = count / row["seconds_per_token"]
-        row["bytes_per_step"] = read
-        row["bandwidth_share"] = read / row["seconds_per_token"] / bandwidth()
-        rows.append(row)
+        rows.append(
+            DecodingRow(
+                **dataclasses.replace(row, tokens_per_second=count / row.seconds_per_token),
+                weights=formats.weights,
+                kv=formats.kv,
+                resident_bytes=resident_bytes(subject.model),
+                bytes_per_step=read,
+                bandwidth_share=read / row.seconds_per_token / bandwidth(),
+            )
+        )
     return rows
 
 
-def random_model(config: TransformerConfig, weights: str) -> Any:
+def random_model(config: TransformerConfig, weights: str) -> Generative:
     """On the device, as `load` would give it after `calm compress`."""
     template = Stored(config, None, {}).template(compute_dtype())
     # Matrices of one shape are coded once, and each is then its own copy on the device.
@@ -113,7 +139,7 @@ def random_model(config: TransformerConfig, weights: str) -> Any:
     return place(ready_for_decoding(with_weights(template, arrays), "bfloat16"), jnp.bfloat16)
 
 
-def _random_matrix(weights: str, shape: tuple[int, int]) -> Any:
+def _random_matrix(weights: str, shape: tuple[int, int]) -> PyTree:
     rng = np.random.default_rng(shape)
     if weights.endswith(" bits"):
         bits = int(weights.removesuffix(" bits"))

@@ -1,33 +1,52 @@
 """The energy loss and its gradient, with the drawing of its noise, in every form."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from calm_jax.bench.timing import compare
+from calm_jax._util.results import Result, result
 from calm_jax.kernels.energy_loss import (
     Implementation,
     available_implementations,
     best_implementation,
     energy_loss,
 )
+from calm_jax.kernels.timing import CompiledTimes, compare
+from calm_jax.settings.base import called_with
+from calm_jax.settings.bench import EnergyLossBench
 
 PLAIN = "reference, noise per position"
 
 
-def bench_energy_loss(
-    *, positions: int, samples: int, targets: int, latent_size: int, repeats: int, seed: int
-) -> dict[str, Any]:
+@result
+class EnergyLossForm(CompiledTimes):
+    speedup: float
+    gradient_error: float  # relative to the reference, on the same noise
+
+
+@result
+class EnergyLossTimings(Result):
+    device: str
+    shape: dict[str, int]
+    repeats: int
+    forms: dict[str, EnergyLossForm]
+    used_in_training: str
+    speedup: float
+
+
+@called_with(EnergyLossBench)
+def bench_energy_loss(settings: EnergyLossBench) -> EnergyLossTimings:
     """The plain form is the paper's: the reference, with noise drawn for each position."""
-    keys = jax.random.split(jax.random.key(seed), 4)
-    mean = jax.random.normal(keys[0], (positions, latent_size))
+    samples, targets = settings.samples, settings.targets
+    keys = jax.random.split(jax.random.key(settings.seed), 4)
+    mean = jax.random.normal(keys[0], (settings.positions, settings.latent_size))
     log_std = jnp.log(0.3) + 0.1 * jax.random.normal(keys[1], mean.shape)
     points = mean + jax.random.normal(keys[2], (samples, *mean.shape))
     arguments = points, mean, log_std, keys[3]
 
-    def run(implementation: Implementation, shared: bool, *arguments: Any) -> Any:
+    def run(implementation: Implementation, shared: bool, *arguments: Array) -> tuple[Array, Array]:
         points, mean, log_std, key = arguments
         noise = jax.random.normal(key, (targets, *mean.shape[shared:]))
         return jax.value_and_grad(
@@ -40,18 +59,20 @@ def bench_energy_loss(
         for implementation in available_implementations()
         for kind, shared in kinds.items()
     }
-    forms = compare(programs, arguments, repeats)
-    for name, form in forms.items():
-        form["speedup"] = forms[PLAIN]["seconds"] / form["seconds"]
+    timed = compare(programs, arguments, settings.repeats)
+    forms = {}
+    for name, times in timed.items():
         on_same_noise = programs["reference," + name.partition(",")[2]]
         ours, exact = (jax.jit(f)(*arguments)[1] for f in (programs[name], on_same_noise))
-        form["gradient_error"] = float(jnp.linalg.norm(ours - exact) / jnp.linalg.norm(exact))
+        error = float(jnp.linalg.norm(ours - exact) / jnp.linalg.norm(exact))
+        speedup = timed[PLAIN].seconds / times.seconds
+        forms[name] = EnergyLossForm(**times, speedup=speedup, gradient_error=error)
     used = f"{best_implementation()}, shared noise"
-    return {
-        "device": jax.devices()[0].device_kind,
-        "shape": {"positions": positions, "N": samples, "M": targets, "l": latent_size},
-        "repeats": repeats,
-        "forms": forms,
-        "used_in_training": used,
-        "speedup": forms[used]["speedup"],
-    }
+    return EnergyLossTimings(
+        device=jax.devices()[0].device_kind,
+        shape={"positions": len(mean), "N": samples, "M": targets, "l": settings.latent_size},
+        repeats=settings.repeats,
+        forms=forms,
+        used_in_training=used,
+        speedup=forms[used].speedup,
+    )

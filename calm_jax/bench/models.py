@@ -1,11 +1,12 @@
 """The models that a benchmark times: stored ones, or a config's with random weights."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from calm_jax._util.paths import as_path, is_file
 from calm_jax._util.progress import warn
@@ -15,16 +16,18 @@ from calm_jax.errors import InputError
 from calm_jax.io.load import load, place
 from calm_jax.io.stored import Stored
 from calm_jax.layers.linear import INIT_STD
-from calm_jax.models import BaseAutoencoder
+from calm_jax.models import BaseAutoencoder, BlockTransformer, Calm, Model, Transformer
 from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.train.config import load_config, presets
 from calm_jax.train.plan import assumed_autoencoder
 
+Generative = BlockTransformer | Calm | Transformer
+
 
 class Subject(NamedTuple):
     name: str
-    model: Any
+    model: Generative
     tokenizer: Tokenizer | None
 
     def tokens(self, rows: int, length: int, text: str | None, seed: int) -> np.ndarray:
@@ -39,11 +42,11 @@ class Subject(NamedTuple):
         return ids.take(starts + np.arange(length), mode="wrap")
 
 
-def random_weights(template: Any, seed: int) -> Any:
+def random_weights(template: PyTree, seed: int) -> PyTree:
     """On the host. No matrix is zero, as a fresh head's last one is, so that draws differ."""
     rng = np.random.default_rng(seed)
 
-    def fill(path: Any, like: Any) -> np.ndarray:
+    def fill(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> np.ndarray:
         if name_of(path).endswith("weight"):
             return (rng.random(like.shape, np.float32) - 0.5) * (12**0.5 * INIT_STD)
         if name_of(path).endswith("codes"):
@@ -51,6 +54,12 @@ def random_weights(template: Any, seed: int) -> Any:
         return np.full(like.shape, name_of(path).endswith("scale"), np.float32)
 
     return jax.tree.map_with_path(fill, template)
+
+
+def generative(name: str, model: Model) -> Generative:
+    if isinstance(model, BaseAutoencoder):
+        raise InputError(f"{name} is an autoencoder, which continues nothing.")
+    return model
 
 
 def open_subjects(
@@ -68,10 +77,9 @@ def open_subjects(
             template = Stored(config, assumed_autoencoder(config, name), {}).template(precision)
             model = random_weights(template, seed)
             model = ready_for_decoding(model, param_dtype) if for_decoding else model
-            subjects.append(Subject(name, place(model, param_dtype or precision), None))
+            model, tokenizer = place(model, param_dtype or precision), None
         else:
             loaded = load(name, dtype=dtype, param_dtype=param_dtype, for_decoding=for_decoding)
-            subjects.append(Subject(name, loaded.model, loaded.tokenizer))
-        if isinstance(subjects[-1].model, BaseAutoencoder):
-            raise InputError(f"{name} is an autoencoder, which continues nothing.")
+            model, tokenizer = loaded.model, loaded.tokenizer
+        subjects.append(Subject(name, generative(name, model), tokenizer))
     return subjects

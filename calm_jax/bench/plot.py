@@ -1,9 +1,10 @@
 """Latency and throughput against each setting that a benchmark of generation varied."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path
+from calm_jax._util.results import Result
 
 _SETTINGS = {"batch_size": "Batch size", "context": "Prompt, tokens", "temperature": "Temperature"}
 _FIGURES = {
@@ -12,7 +13,7 @@ _FIGURES = {
 }
 
 
-def plot_generation(rows: list[dict[str, Any]], path: Path) -> None:
+def plot_generation(rows: Sequence[Result], path: Path) -> None:
     varied = [key for key in _SETTINGS if len({row[key] for row in rows}) > 1] or ["batch_size"]
     with figure(path, panels=len(varied), rows=len(_FIGURES), height=2.8) as panels:
         cells = ((label, key) for label in _FIGURES for key in varied)
@@ -28,5 +29,5 @@ def plot_generation(rows: list[dict[str, Any]], path: Path) -> None:
             axes.set_xticks(ticks, [f"{tick:.4g}" for tick in ticks])
             axes.set_xticks([], minor=True)
             axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" * (f"{y:e}"[0] in "25"))
+            axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
         panels[0].legend(fontsize=8)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from calm_jax.bench.timing import compare
 from calm_jax.core.types import compute_dtype
+from calm_jax.kernels.timing import compare
 from calm_jax.plan.chips import peak_bandwidth
 
 # The side of a square product, and the bytes to read, which must be far more than any cache holds.
@@ -29,7 +30,7 @@ class Roofline(NamedTuple):
     bytes_per_second: float
 
     @classmethod
-    def measure(cls, dtype: Any) -> "Roofline":
+    def measure(cls, dtype: DTypeLike) -> "Roofline":
         return cls._measure(jnp.dtype(dtype).name)
 
     @classmethod
@@ -45,7 +46,7 @@ class Roofline(NamedTuple):
             "columns": lambda _, tall: tall.ravel()[: len(tall)] @ tall,
         }
         programs = {"product": lambda square, _: square @ square, **readers}
-        best = {n: t["min_seconds"] for n, t in compare(programs, (square, tall), _REPEATS).items()}
+        best = {n: t.min_seconds for n, t in compare(programs, (square, tall), _REPEATS).items()}
         return cls(2 * side**3 / best.pop("product"), size / min(best.values()))
 
     def least_seconds(self, costs: Iterable[Work]) -> float:

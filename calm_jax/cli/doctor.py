@@ -1,10 +1,13 @@
 """`calm doctor`"""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import calm_jax
 from calm_jax.cli import options
 from calm_jax.cli.output import columns, report
+
+if TYPE_CHECKING:
+    from calm_jax.kernels.trust import Check
 
 
 def command(as_json: options.Json = False) -> None:
@@ -16,22 +19,17 @@ def command(as_json: options.Json = False) -> None:
         f"CPU kernels  {result.cpu_kernels or f'not in use, since {result.why_no_cpu_kernels}'}",
         f"Versions     {versions}",
         "",
-        describe_checks(result),
+        describe_checks(result.checks),
     ]
     report(result, "\n".join(lines), as_json)
 
 
-def describe_checks(result: dict[str, Any]) -> str:
+def describe_checks(checks: "list[Check]") -> str:
     lines = [["Kernel", "Case", "Form", "Error", "Against XLA", "Verdict"]]
-    for check in result["checks"]:
-        error, speedup = check["error"], check["speedup"]
-        remedy = "SET CALM_CPU_KERNELS=off" if check["implementation"] == "cpu" else "NOT USED"
-        lines.append(
-            [
-                *(check[key] for key in ("name", "case", "implementation")),
-                "" if error is None else f"{error:.0e}",
-                "" if speedup is None else f"{speedup:.2f}×",
-                f"{remedy}: it {check['fault']}" if check["fault"] else "agrees with the reference",
-            ]
-        )
+    for check in checks:
+        error = "" if check.error is None else f"{check.error:.0e}"
+        speedup = "" if check.speedup is None else f"{check.speedup:.2f}×"
+        remedy = "SET CALM_CPU_KERNELS=off" if check.implementation == "cpu" else "NOT USED"
+        verdict = f"{remedy}: it {check.fault}" if check.fault else "agrees with the reference"
+        lines.append([check.name, check.case, check.implementation, error, speedup, verdict])
     return columns(lines)

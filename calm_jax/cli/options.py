@@ -117,7 +117,6 @@ Verifier = Annotated[
         help="Score each attempt by a token model's yes or no, or by f(question, text).",
     ),
 ]
-Repeats = Annotated[int, Option(min=1, metavar="R", help="Timed rounds, after a warm one.")]
 RunSeed = Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")]
 Distributed = Annotated[
     bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")
@@ -149,10 +148,6 @@ def arguments(given: dict[str, Any], *left_out: str) -> dict[str, Any]:
     """A command's `locals()` as those of its function, whose parameters have the flags' names."""
     kept = {name: x for name, x in given.items() if name not in ("as_json", *left_out)}
     return {name: x.value if isinstance(x, enum.Enum) else x for name, x in kept.items()}
-
-
-def benchmark(name: str, given: dict[str, Any]) -> Any:
-    return calm_jax.run_benchmark(name, **arguments(given))
 
 
 def json_object(text: str | None, option: str) -> dict[str, Any] | None:

@@ -16,37 +16,6 @@ def columns(lines: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def timings(title: str, result: dict[str, Any], names: dict[str, str]) -> str:
-    """A benchmark's conditions and rows. `names` has the heading of each column of its own."""
-    lines = [[*names.values(), "ms", "Range", "Speed-up", "Of roofline", "Compiling, s"]]
-    for row in result["rows"]:
-        times = (f"{1e3 * row[f'{end}seconds']:,.2f}" for end in ("", "min_", "max_"))
-        lines.append(
-            [
-                *(_figure(key, row[key]) for key in names),
-                next(times),
-                " to ".join(times),
-                f"{row['speedup']:.2f}×",
-                f"{row['roofline_share']:.0%}",
-                f"{row['compile_seconds']:.1f}",
-            ]
-        )
-    flops, size = result["roofline"].values()
-    heading = "{0} on {device}, {dtype}; median of {repeats}".format(title, **result)
-    roofline = f"Measured roofline: {flops / 1e9:,.0f} GFLOP/s and {size / 1e9:,.1f} GB/s"
-    return f"{heading}\n{roofline}\n{columns(lines)}"
-
-
-def _figure(key: str, value: Any) -> str:
-    """Times in milliseconds, sizes in MB, and rates in percent."""
-    if key.endswith(("_rate", "mfu")):
-        return f"{value:.1%}"
-    if not isinstance(value, float) and "bytes" not in key:
-        return str(value)
-    scale = 1e3 if key.startswith("seconds") else 1e-6 if "bytes" in key else 1
-    return f"{scale * value:,.2f}"
-
-
 def _score(score: float | None, unit: str = "") -> str:
     return "   none" if score is None else f"{score:7.3f}{unit}"
 

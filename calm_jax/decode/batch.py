@@ -21,7 +21,7 @@ from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.decode import loop
 from calm_jax.errors import InputError
 from calm_jax.kernels import graphs
-from calm_jax.kernels.dispatch import choose
+from calm_jax.kernels.decoding_loop import DECODING_LOOP
 from calm_jax.models.base import LanguageModel
 
 _SMALL_MODEL = 2**24  # bytes
@@ -68,7 +68,7 @@ def compiler_options(model: LanguageModel) -> dict[str, Any]:
     """For a loop that decodes with `model`."""
     # A graph's trial has one device, and XLA keeps a loop that talks to others out of a graph.
     is_alone = jax.sharding.get_abstract_mesh().size <= 1
-    if is_alone and choose("decoding_loop", dtype=compute_dtype().name) == "graph":
+    if is_alone and DECODING_LOOP.choose(dtype=compute_dtype().name) == "graph":
         return graphs.COMPILER_OPTIONS
     if target_device().platform != "cpu" or resident_bytes(model) < _SMALL_MODEL:
         return {}

@@ -15,7 +15,7 @@ from calm_jax.core.hosts import on_every_host
 from calm_jax.core.mesh import device_memory, is_attached
 from calm_jax.core.sharding import shardings, shards, spec
 from calm_jax.errors import InputError
-from calm_jax.kernels import dispatch
+from calm_jax.kernels.attention.api import ATTENTION
 from calm_jax.models import BaseAutoencoder, Model
 from calm_jax.plan.chips import chip_of
 from calm_jax.plan.memory import Share, bytes_on_a_device
@@ -95,7 +95,7 @@ def with_remat_decided(
     if config.remat is not None:
         return config
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        attention = functools.partial(dispatch.choose, "attention")
+        attention = ATTENTION.choose
         working = working_bytes(task, config, state, mesh, attention)
     needed = bytes_on_a_device(placed(state, mesh)) + working
     return dataclasses.replace(config, remat=needed > COMFORTABLE * _memory_of_a_device(mesh))

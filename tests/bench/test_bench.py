@@ -10,13 +10,13 @@ from helpers import SMALL_CALM, hugging_face_folder, python, reference
 import calm_jax
 from calm_jax._util.config import from_dict
 from calm_jax.bench.decoding import LLAMA_8B, QWEN_1_5B, random_model
-from calm_jax.bench.inference import evaluation, generation
+from calm_jax.bench.inference import EvaluationJob, GenerationJob
 from calm_jax.bench.models import Subject
 from calm_jax.bench.roofline import Roofline, Work
-from calm_jax.bench.timing import interleave
 from calm_jax.core.trees import named_arrays, resident_bytes
 from calm_jax.decode.sampler import Sampler
 from calm_jax.io.stored import array_shapes
+from calm_jax.kernels.timing import interleave
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.models import TransformerConfig
 
@@ -70,13 +70,13 @@ def test_the_least_costs_are_those_of_the_weights_that_each_step_meets():
     subject = Subject("token", config.build(dtype="float32", rngs=nnx.Rngs(0)).unstacked(), None)
     layer, table, attending = 4 * 16 * 16 + 3 * 16 * 24, 16 * 50, 2 * 16
     prompts = np.arange(2 * 8, dtype=np.int32).reshape(2, 8)
-    prompt, read, draw = generation(subject, prompts, 4, Sampler()).costs
+    prompt, read, draw = GenerationJob(subject, prompts, 4, Sampler()).costs
     assert prompt == (8 * 2 * (layer + 4 * attending), 4 * (layer + 3 * 16), 2)
     cached = 2 * 10 * 2 * 16 * 4  # two sequences of ten positions, on average
     assert read == (2 * 2 * (layer + 10 * attending), prompt.bytes + cached, 3)
     assert draw == (2 * 2 * table, 4 * table, 4)
     # Both samples share a position's state and logits, and each goes on for three tokens.
-    [scoring] = evaluation(subject, np.zeros((1, 12), np.int32), 2).costs
+    [scoring] = EvaluationJob(subject, np.zeros((1, 12), np.int32), 2).costs
     assert scoring.flops == 8 * (1 + 2 * 3) * 2 * (layer + 4 * attending + table)
 
 

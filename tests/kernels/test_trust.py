@@ -15,7 +15,7 @@ from helpers import losses, random_calm, reference
 
 import calm_jax
 from calm_jax.decode import batch
-from calm_jax.kernels import dispatch, graphs, rehearsal, trust
+from calm_jax.kernels import dispatch, graphs, rehearsal, trials, trust
 from calm_jax.kernels.energy_loss import xla
 
 
@@ -93,7 +93,7 @@ def test_the_job_finishes_on_the_xla_form(calm, data, install, tmp_path, kernel,
 def test_a_sound_kernel_is_used_and_tried_only_once(install, monkeypatch):
     calls = []
     install(lambda *x, **options: calls.append(x[0].shape) or xla.energy_loss(*x, **options))
-    monkeypatch.setattr(trust, "_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(trials, "_seconds", lambda *_: 1.0)
     np.testing.assert_allclose(loss(), loss(implementation="reference"), rtol=1e-4)
     assert len(set(calls)) == 2
     calls.clear()
@@ -104,7 +104,7 @@ def test_a_sound_kernel_is_used_and_tried_only_once(install, monkeypatch):
 
 def test_a_kernel_that_ends_its_process_gives_way(install, monkeypatch, capsys):
     monkeypatch.setattr(trust, "_is_rehearsed", lambda _: True)
-    monkeypatch.setattr(trust, "_measure", abort)
+    monkeypatch.setattr(trust, "measure", abort)
     np.testing.assert_array_equal(loss(), loss(implementation="xla"))
     assert "crashes (status 134" in " ".join(capsys.readouterr().err.split())
 
@@ -140,7 +140,7 @@ def graph(monkeypatch, tmp_path):
         return "graph" if operation == "decoding_loop" else real(operation, *arguments, **facts)
 
     monkeypatch.setattr(dispatch, "candidate", candidate)
-    monkeypatch.setattr(trust, "_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(trials, "_seconds", lambda *_: 1.0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     trust.passes.cache_clear()
     yield

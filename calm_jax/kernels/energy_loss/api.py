@@ -2,31 +2,32 @@
 
 import functools
 import importlib
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from calm_jax.core.sharding import map_shards
 from calm_jax.errors import InputError
-from calm_jax.kernels.dispatch import available, choose
+from calm_jax.kernels import trials
+from calm_jax.kernels.dispatch import Operation
 from calm_jax.kernels.energy_loss import reference, xla
 from calm_jax.kernels.energy_loss.common import Result
 
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
 
-def available_implementations(device: Any = None) -> list[Implementation]:
+def available_implementations(device: jax.Device | None = None) -> list[Implementation]:
     """The implementations that run on `device` (by default the one in use), best last."""
-    return available("energy_loss", device)
+    return ENERGY_LOSS.available(device)
 
 
-def best_implementation(device: Any = None) -> Implementation:
+def best_implementation(device: jax.Device | None = None) -> Implementation:
     """The implementation that `energy_loss` uses on `device` unless told otherwise."""
-    return available_implementations(device)[-1]
+    return ENERGY_LOSS.best(device)
 
 
 def energy_loss(
@@ -70,7 +71,7 @@ def energy_loss(
         )
     if not 0 < alpha <= 2:
         raise InputError(f"alpha must be above 0 and at most 2, not {alpha}.")
-    implementation = choose("energy_loss", implementation, latent_size=size)
+    implementation = ENERGY_LOSS.choose(implementation, latent_size=size)
 
     samples = samples.reshape(len(samples), -1, size)
     noise = noise if noise.ndim == 2 else noise.reshape(len(noise), -1, size)
@@ -87,7 +88,7 @@ def _run(implementation: str, alpha: float, arrays: tuple[Array, ...], gradients
     kernel = functools.partial(module.energy_loss, alpha=alpha, gradients=gradients)
     stack, single = (None, "batch", None), ("batch", None)
     axes = stack, single, single, (None, None) if arrays[3].ndim == 2 else stack
-    out_axes: Any = [("batch",), stack, single] if gradients else [("batch",)]
+    out_axes: PyTree = [("batch",), stack, single] if gradients else [("batch",)]
     return map_shards(kernel, arrays, axes, Result(*out_axes))
 
 
@@ -98,7 +99,10 @@ def _tuned(implementation: str, alpha: float, *arrays: Array) -> Array:
 
 @functools.partial(_tuned.defjvp, symbolic_zeros=True)
 def _tuned_jvp(
-    implementation: str, alpha: float, arrays: tuple[Array, ...], tangents: tuple[Any, ...]
+    implementation: str,
+    alpha: float,
+    arrays: tuple[Array, ...],
+    tangents: tuple[Array | SymbolicZero, ...],
 ) -> tuple[Array, Array]:
     """Each position's loss is a scalar, so one kernel pass holds its whole derivative."""
     loss, d_samples, d_log_std = _run(implementation, alpha, arrays, gradients=True)
@@ -125,3 +129,24 @@ def _tuned_jvp(
         if not isinstance(tangent, SymbolicZero)
     ]
     return loss, functools.reduce(jnp.add, moved)
+
+
+def _trial(latent_size: int) -> trials.Job:
+    shape = trials.size(256, 8192), latent_size
+    arguments = (
+        trials.normal(0, (8, *shape)),
+        trials.normal(1, shape),
+        trials.normal(2, shape) / 4 - 1,
+    )
+
+    def run(implementation: Implementation, noise: Array, *arrays: Array) -> PyTree:
+        def total(samples: Array, mean: Array, log_std: Array) -> tuple[Array, Array]:
+            losses = energy_loss(samples, mean, log_std, noise, implementation=implementation)
+            return losses.sum(), losses
+
+        return jax.grad(total, (0, 1, 2), has_aux=True)(*arrays)
+
+    return run, (trials.normal(3, (100, latent_size)), *arguments)
+
+
+ENERGY_LOSS: Operation[Implementation] = Operation("energy_loss", get_args(Implementation), _trial)

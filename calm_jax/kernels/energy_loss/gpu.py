@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
@@ -56,7 +56,7 @@ def _sums(
 
 
 def _kernel(
-    samples_ref: Any, mean_ref: Any, std_ref: Any, noise_ref: Any, *out_refs: Any, alpha: float
+    samples_ref: Ref, mean_ref: Ref, std_ref: Ref, noise_ref: Ref, *out_refs: Ref, alpha: float
 ) -> None:
     n, m = samples_ref.shape[0], noise_ref.shape[0]
     target_weight, pair_weight = term_weights(n, m)

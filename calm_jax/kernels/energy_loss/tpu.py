@@ -5,11 +5,11 @@ has no product to share, so it takes direct differences on the VPU, as the sampl
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
@@ -28,7 +28,7 @@ def _dot_transposed(a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
-def _shared_targets(centred: Array, std: Array, noise_ref: Any, alpha: float) -> tuple[Array, ...]:
+def _shared_targets(centred: Array, std: Array, noise_ref: Ref, alpha: float) -> tuple[Array, ...]:
     """Sums over targets y of s·d², s·(c − y) and s·(y − c)·y, for centred samples [n, p, l]."""
     n, p, size = centred.shape
     noise = noise_ref[...]
@@ -41,7 +41,9 @@ def _shared_targets(centred: Array, std: Array, noise_ref: Any, alpha: float) ->
     return _row_sum(jnp.sum(slopes * squared, 0)), _row_sum(slopes) * centred - pulled_to, spread
 
 
-def _direct(points: Array, count: int, other: Any, alpha: float) -> tuple[Array, ...]:
+def _direct(
+    points: Array, count: int, other: Callable[[Array], Array], alpha: float
+) -> tuple[Array, ...]:
     """The same three sums by direct differences, over `other(0)` … `other(count − 1)`."""
 
     def add(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -58,7 +60,7 @@ def _direct(points: Array, count: int, other: Any, alpha: float) -> tuple[Array,
 
 
 def _kernel(
-    samples_ref: Any, mean_ref: Any, log_std_ref: Any, noise_ref: Any, *out_refs: Any, alpha: float
+    samples_ref: Ref, mean_ref: Ref, log_std_ref: Ref, noise_ref: Ref, *out_refs: Ref, alpha: float
 ) -> None:
     n, m = samples_ref.shape[0], noise_ref.shape[0]
     target_weight, pair_weight = term_weights(n, m)
@@ -101,7 +103,7 @@ def energy_loss(
     positions, block = len(mean), _block_size(samples, noise)
 
     # Positions never mix, so whatever pads the last block reaches no stored result.
-    def by_position(x: Any) -> pl.BlockSpec:
+    def by_position(x: Array | jax.ShapeDtypeStruct) -> pl.BlockSpec:
         *leading, _, size = x.shape
         return pl.BlockSpec((*leading, block, size), lambda i: (*[0] * len(leading), i, 0))
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -26,7 +26,8 @@ class Kernels(NamedTuple):
 @functools.cache
 def kernels() -> Kernels:
     """Registers them with XLA on the first call."""
-    if (wanted := os.environ.get(SETTING, "").strip().lower()) == "off":
+    wanted = os.environ.get(SETTING, "").strip().lower()
+    if wanted == "off":
         return Kernels(None, why_not=f"{SETTING} is off")
     if not (FOLDER / build.library_name("portable")).exists():
         return Kernels(None, why_not="they are not compiled; install again with a C++ compiler")
@@ -37,7 +38,8 @@ def kernels() -> Kernels:
                 f"{SETTING} is {wanted!r}. On this processor, choose from off, "
                 f"{', '.join(supported)}."
             )
-        library = _open(variant := wanted or supported[-1])
+        variant = wanted or supported[-1]
+        library = _open(variant)
         jax.devices("cpu")  # so that XLA accepts or refuses each target now
         for name in _TARGETS:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
@@ -46,13 +48,14 @@ def kernels() -> Kernels:
     return Kernels(variant, library.calm_tile_width())
 
 
-def runs_on(device: Any = None) -> bool:
+def runs_on(device: jax.Device | None = None) -> bool:
     """Whether `device`, by default the one in use, has the `cpu` implementations."""
     return (device or target_device()).platform == "cpu" and kernels().variant is not None
 
 
 def require() -> Kernels:
-    if (platform := target_device().platform) != "cpu":
+    platform = target_device().platform
+    if platform != "cpu":
         raise InputError(f"The cpu implementation does not run on a {platform.upper()}.")
     if not kernels().variant:
         raise InputError(f"The CPU kernels are not in use, since {kernels().why_not}.")

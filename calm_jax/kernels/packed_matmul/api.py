@@ -3,27 +3,35 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from calm_jax.core.sharding import map_shards
-from calm_jax.kernels.dispatch import available, choose
+from calm_jax.kernels import trials
+from calm_jax.kernels.dispatch import Operation
+from calm_jax.kernels.native import library
 from calm_jax.kernels.packed_matmul import cpu
 from calm_jax.kernels.packed_matmul.code import UNIT, Code
+from calm_jax.kernels.packed_matmul.lossless import LosslessCode
+from calm_jax.kernels.packed_matmul.low_bit import LowBitCode
 from calm_jax.kernels.packed_matmul.patches import Patches
+from calm_jax.kernels.packed_matmul.tiles import in_tiles
 from calm_jax.kernels.packed_matmul.xla import slice_outputs
 
 Implementation = Literal["reference", "xla", "cpu", "tpu", "gpu"]
 
 
-def available_implementations(dtype: DTypeLike, device: Any = None) -> list[Implementation]:
+def available_implementations(
+    dtype: DTypeLike, device: jax.Device | None = None
+) -> list[Implementation]:
     """Those that take inputs of `dtype` on `device` (by default the one in use), best last."""
-    return available("packed_matmul", device, dtype=dtype)
+    return PACKED_MATMUL.available(device, dtype=jnp.dtype(dtype).name)
 
 
 def packed_matmul(
@@ -31,8 +39,6 @@ def packed_matmul(
 ) -> Float[Array, "rows outputs"]:
     """`x @ W` in float32, for the matrix W that `code` holds.
 
-    >>> import numpy as np
-    >>> from calm_jax.kernels.packed_matmul import LowBitCode
     >>> integers, scale, zero = np.array([[3], [9]]), np.full((1, 1), 0.5), np.ones((1, 1))
     >>> packed_matmul(jnp.ones((1, 2)), LowBitCode.encode(integers, scale, zero, 4, 32)).item()
     5.0
@@ -60,8 +66,8 @@ def some_outputs(
         x, 1, lambda inputs: 0 <= code.shape[0] - inputs < UNIT, f"about {code.shape[0]}"
     )
     chex.assert_scalar_in(size, 0, code.shape[1])
-    facts: Any = {"dtype": x.dtype.name, "bits": getattr(code, "bits", None)}
-    chosen = choose("packed_matmul", implementation, **facts)
+    bits = getattr(code, "bits", None)
+    chosen = PACKED_MATMUL.choose(implementation, dtype=x.dtype.name, bits=bits)
     implementation = "xla" if chosen == "cpu" and not (implementation or code.tile) else chosen
     return _run(x, code, jnp.int32(start), patches, size, implementation)
 
@@ -79,7 +85,7 @@ def _run(
     return patches.add_to(product, x, start) if patches else product
 
 
-def _by_rows(function: Callable[..., Array], x: Array, *whole: Any) -> Array:
+def _by_rows(function: Callable[..., Array], x: Array, *whole: PyTree) -> Array:
     """Each device takes its share of the rows of `x`, and all of the other arguments."""
     arrays, structure = jax.tree.flatten(whole)
     return map_shards(
@@ -88,3 +94,40 @@ def _by_rows(function: Callable[..., Array], x: Array, *whole: Any) -> Array:
         [("batch", None), *((None,) * array.ndim for array in arrays)],
         ("batch", None),
     )
+
+
+def _trial(dtype: str, bits: int | None) -> trials.Job:
+    """`bits` is None for the lossless code."""
+    side = trials.size(512, 4096)
+    jobs = [(16, _random_code(bits, (side, side), 64, np.float16))]
+    if PACKED_MATMUL.best(dtype=dtype) == "gpu":
+        # That kernel is other code for many rows, and for sizes that fill no whole run or block.
+        jobs.append((70, _random_code(bits, (576, 131), 128, jnp.bfloat16)))
+    xs = [trials.normal(1, (rows, code.shape[0]), dtype) for rows, code in jobs]
+    codes = [code for _, code in jobs]
+    tiled = [in_tiles(code, library.kernels().tile) for code in codes] if library.runs_on() else []
+
+    def run(
+        implementation: Implementation, xs: list[Array], codes: list[Code], tiled: list[Code]
+    ) -> list[Array]:
+        pairs = zip(xs, tiled if implementation == "cpu" else codes, strict=True)
+        return [packed_matmul(x, code, implementation=implementation) for x, code in pairs]
+
+    return run, (xs, *jax.device_put((codes, tiled)))
+
+
+def _random_code(
+    bits: int | None, shape: tuple[int, int], group_size: int, scale_dtype: DTypeLike
+) -> LosslessCode | LowBitCode:
+    """Each group has a scale and a zero of its own, so that reading another's shows."""
+    if not bits:
+        return LosslessCode.encode(np.asarray(trials.normal(0, shape, "bfloat16")).view("u2"))[0]
+    rng, groups = np.random.default_rng(0), (-(-shape[0] // group_size), shape[1])
+    integers, zeros = (rng.integers(2**bits, size=x, dtype=np.uint8) for x in (shape, groups))
+    scales = (rng.uniform(0.5, 2, groups) / 2**bits).astype(scale_dtype)
+    return LowBitCode.encode(integers, scales, zeros, bits, group_size)
+
+
+PACKED_MATMUL: Operation[Implementation] = Operation(
+    "packed_matmul", get_args(Implementation), _trial
+)

@@ -6,7 +6,7 @@ to decode one unit by elementwise operations, and a kernel supplies the words.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,16 +25,16 @@ class Unit(Protocol):
     def k(self) -> Array:
         """The tile of each weight's place in the unit."""
 
-    def words(self, array: Any, width: int) -> Array:
+    def words(self, array: Array, width: int) -> Array:
         """The tile of the words that hold each weight's field of `width` bits."""
 
-    def line(self, array: Any, span: int) -> Array:
+    def line(self, array: Array, span: int) -> Array:
         """This unit's row of an array that has one for every `span` units, widened to 32 bits."""
 
     def spread(self, line: Array) -> Array:
         """A line as a tile."""
 
-    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Any]) -> Array:
+    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
         """The sum of `function(*lines)` over the earlier units of this run."""
 
     def count_ones(self, words: Array) -> Array: ...
@@ -61,11 +61,11 @@ class Code(Protocol):
         """Σ x · weight over every 8 inputs, by elementwise operations that XLA fuses into one."""
 
 
-def wide_dtype(array: Any) -> Any:
-    return np.int32 if np.issubdtype(array.dtype, np.integer) else np.float32
+def wide_dtype(array: Array) -> np.dtype:
+    return np.dtype(np.int32 if np.issubdtype(array.dtype, np.integer) else np.float32)
 
 
-def field(unit: Unit, array: Any, width: int) -> Array:
+def field(unit: Unit, array: Array, width: int) -> Array:
     """The tile of the fields that `pack_fields` put into `array`."""
     return (unit.words(array, width) >> (unit.k * width & 31)) & (2**width - 1)
 

@@ -1,7 +1,5 @@
 """The product by the C++ kernel in cpu.cc, which reads a code in tiles."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,17 +8,18 @@ from jaxtyping import Array, Float
 
 from calm_jax.kernels.native import library
 from calm_jax.kernels.packed_matmul.bfloat16 import Bfloat16Code
-from calm_jax.kernels.packed_matmul.code import UNIT
+from calm_jax.kernels.packed_matmul.code import UNIT, Code
 from calm_jax.kernels.packed_matmul.lossless import LosslessCode
 from calm_jax.kernels.packed_matmul.low_bit import LowBitCode
 from calm_jax.kernels.packed_matmul.patches import Patches
 from calm_jax.kernels.packed_matmul.tiles import in_tiles
 
-_FORMATS = LowBitCode, LosslessCode, Bfloat16Code  # as `Format` in kernels.h numbers them
+# As `Format` in kernels.h numbers them.
+_FORMATS: list[type[Code]] = [LowBitCode, LosslessCode, Bfloat16Code]
 
 
 def matmul(
-    x: Float[Array, "rows inputs"], size: int, code: Any, start: Array, patches: Patches | None
+    x: Float[Array, "rows inputs"], size: int, code: Code, start: Array, patches: Patches | None
 ) -> Float[Array, "rows size"]:
     _check(code, -(-x.shape[1] // UNIT))
     positions, weights = patches or (np.zeros(0, np.int32), np.zeros(0, np.uint16))
@@ -38,7 +37,7 @@ def matmul(
     )
 
 
-def _check(code: Any, units: int) -> None:
+def _check(code: Code, units: int) -> None:
     """The kernel trusts the arrays' sizes, and a file may have any."""
     arrays, outputs = jax.tree.leaves(code), code.shape[1]
     chex.assert_shape(arrays, [(rows, outputs) for rows in code.rows(units)])

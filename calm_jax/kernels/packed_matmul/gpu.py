@@ -7,11 +7,10 @@ outputs alone would not fill the card, the inputs are split too, and XLA adds up
 
 import functools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
@@ -32,7 +31,7 @@ _INPUTS_PER_ROW = 4  # in each split at least, or its sums would far outweigh it
 Sums = list[list[Register]]  # for each of a quad's outputs, of the rows 2m and 2m + 1 among eight
 
 
-def _add_stretch(sums: Sums, stretch: Stretch, x_ref: Any, row: Register) -> Sums:
+def _add_stretch(sums: Sums, stretch: Stretch, x_ref: Ref, row: Register) -> Sums:
     x = []
     for step in stretch.steps:
         x += pairs_as_octet(load_pairs(x_ref, (row, stretch.first), OCTET, [step]))
@@ -46,7 +45,7 @@ def _add_stretch(sums: Sums, stretch: Stretch, x_ref: Any, row: Register) -> Sum
 
 
 def _kernel(
-    inputs: Any, out_ref: Any, *, split: Array, tile: Array, team: Array, rows: int
+    inputs: tuple[Ref, Code], out_ref: Ref, *, split: Array, tile: Array, team: Array, rows: int
 ) -> None:
     x_ref, code = inputs
     splits, count, outputs = out_ref.shape

@@ -3,14 +3,15 @@
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from calm_jax.kernels.packed_matmul.code import OCTET, RUN, STEP, UNIT
+from calm_jax.kernels.packed_matmul.bfloat16 import Bfloat16Code
+from calm_jax.kernels.packed_matmul.code import OCTET, RUN, STEP, UNIT, Code
 from calm_jax.kernels.packed_matmul.lossless import BELOW, SLOTS, WINDOW, LosslessCode
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS, LowBitCode
 from calm_jax.kernels.warps import fields
@@ -39,28 +40,29 @@ class _Run(NamedTuple):
     column: Register
     units: int  # of the matrix
 
-    def words(self, array: Any, per_unit: int, row: Operand, plus: int = 0) -> list[Register]:
+    def words(self, array: Array, per_unit: int, row: Operand, plus: int = 0) -> list[Register]:
         """Row `row + plus` of this run, in an array that has `per_unit` rows for each unit."""
         row = self.number * RUN * per_unit + row
         if self.units % RUN:
             return self.line(array, row + plus)
         return load(array, (row, self.column), OWN_OUTPUTS, [plus, 0])
 
-    def line(self, array: Any, row: Operand) -> list[Register]:
+    def line(self, array: Array, row: Operand) -> list[Register]:
         return load(array, (jnp.minimum(row, array.shape[0] - 1), self.column), OWN_OUTPUTS)
 
 
-def decode_run(code: Any, index: Array, column: Register, thread: Thread) -> Iterator[Stretch]:
+def decode_run(code: Code, index: Array, column: Register, thread: Thread) -> Iterator[Stretch]:
     """Of the outputs from `column` on. The code's arrays are refs."""
     run = _Run(index, column, code.shape[0] // UNIT)
     if isinstance(code, LowBitCode):
         return _low_bit(code, run, thread)
     if isinstance(code, LosslessCode):
         return _lossless(code, run, thread)
+    assert isinstance(code, Bfloat16Code)
     return _bfloat16(code, run, thread)
 
 
-def prefetch_run(code: Any, index: Array, column: Register, thread: Thread) -> None:
+def prefetch_run(code: Code, index: Array, column: Register, thread: Thread) -> None:
     """A warp's outputs fill one line of the cache in each row, so each lane asks for a row."""
     for array, rows in zip(jax.tree.leaves(code), code.rows(RUN), strict=True):
         if array.dtype == jnp.int32:
@@ -68,7 +70,7 @@ def prefetch_run(code: Any, index: Array, column: Register, thread: Thread) -> N
             prefetch(array, (jnp.minimum(row, array.shape[0] - 1), column))
 
 
-def _bfloat16(code: Any, run: _Run, thread: Thread) -> Iterator[Stretch]:
+def _bfloat16(code: Bfloat16Code, run: _Run, thread: Thread) -> Iterator[Stretch]:
     first = run.number * STEP + thread.member * OCTET
     for step in range(0, STEP, UNIT):
         rows = [run.words(code.pairs, 16, 4 * thread.member, step // 2 + i) for i in range(4)]
@@ -82,7 +84,7 @@ def _low_bit(code: LowBitCode, run: _Run, thread: Thread) -> Iterator[Stretch]:
     span = math.gcd(units_per_group, RUN)
     first = run.number * STEP + thread.member * OCTET
 
-    def octets(unit: int, plane: Any, width: int) -> list[list[Register]]:
+    def octets(unit: int, plane: Array, width: int) -> list[list[Register]]:
         return fields.octets(
             lambda row, plus: run.words(plane, width, row, unit * width + plus),
             thread.member,

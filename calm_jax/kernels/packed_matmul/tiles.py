@@ -5,13 +5,15 @@ the last tile is as narrow as it needs to be.
 """
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-AnyCode = TypeVar("AnyCode", bound=Any)
+from calm_jax.kernels.packed_matmul.code import Code
+
+AnyCode = TypeVar("AnyCode", bound=Code)
 
 
 def in_tiles(code: AnyCode, tile: int) -> AnyCode:
@@ -19,7 +21,7 @@ def in_tiles(code: AnyCode, tile: int) -> AnyCode:
     if code.tile == tile:
         return code
 
-    def move(array: Any) -> Any:
+    def move(array: Array) -> Array:
         return _to_tiles(_from_tiles(array, code.tile), tile)
 
     return dataclasses.replace(jax.tree.map(move, code), tile=tile)
@@ -33,7 +35,7 @@ def columns(array: Array, tile: int, outputs: Int[Array, "n"]) -> Array:
     return array.ravel()[first * rows + jnp.arange(rows)[:, None] * width + outputs % tile]
 
 
-def _to_tiles(array: Any, tile: int) -> Any:
+def _to_tiles(array: Array, tile: int) -> Array:
     if not tile:
         return array
     whole = array.shape[1] // tile
@@ -42,7 +44,7 @@ def _to_tiles(array: Any, tile: int) -> Any:
     return array.__array_namespace__().concatenate(parts).reshape(array.shape)
 
 
-def _from_tiles(array: Any, tile: int) -> Any:
+def _from_tiles(array: Array, tile: int) -> Array:
     if not tile:
         return array
     rows, (whole, rest) = len(array), divmod(array.shape[1], tile)

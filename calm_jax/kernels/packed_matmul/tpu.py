@@ -5,11 +5,10 @@ its own field, so nothing moves between lanes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
@@ -38,17 +37,17 @@ class _Run:
                 tile = jnp.where(self.k < (units - self._unit(self._place)) * UNIT, tile, 0.0)
             yield tile
 
-    def words(self, array: Any, width: int) -> Array:
+    def words(self, array: Array, width: int) -> Array:
         first = self._unit(self._place) * width
         return self._join([self._load(array, first + i) for i in range(width)])
 
-    def line(self, array: Any, span: int) -> Array:
+    def line(self, array: Array, span: int) -> Array:
         return self._line(array, span, self._place)
 
     def spread(self, line: Array) -> Array:
         return self._join([line])
 
-    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Any]) -> Array:
+    def sum_before(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
         terms = (function(*(self._line(a, 1, p) for a in arrays)) for p in range(self._place))
         return sum(terms, self.line(arrays[0], 1) * 0)
 
@@ -58,10 +57,10 @@ class _Run:
     def _unit(self, place: int) -> Array:
         return self._index * RUN + place
 
-    def _load(self, ref: Any, row: Array) -> Array:
+    def _load(self, ref: Array, row: Array) -> Array:
         return ref[pl.ds(jnp.minimum(row, ref.shape[0] - 1), 1), :]
 
-    def _line(self, ref: Any, span: int, place: int) -> Array:
+    def _line(self, ref: Array, span: int, place: int) -> Array:
         key = id(ref), 0 if span % RUN == 0 or ref.shape[0] == 1 else place
         if key not in self._lines:
             self._lines[key] = self._load(ref, lax.div(self._unit(place), span))
@@ -80,8 +79,8 @@ class _Run:
         return jnp.concatenate([register(first) for first in range(0, UNIT, _SUBLANES)])
 
 
-def _kernel(x_ref: Any, code: Any, out_ref: Any, widened: list[Any]) -> None:
-    def widen(ref: Any, scratch: Any) -> Any:
+def _kernel(x_ref: Ref, code: Code, out_ref: Ref, widened: list[Ref | None]) -> None:
+    def widen(ref: Ref, scratch: Ref | None) -> Ref:
         """A row of a narrower type shares its sublane with others, and cannot be loaded alone."""
         if scratch is None:
             return ref

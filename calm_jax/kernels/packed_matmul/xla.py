@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from calm_jax.core.mesh import target_device
 from calm_jax.kernels.packed_matmul.code import OCTET, UNIT, Code, by_unit, sums_before
@@ -51,13 +50,13 @@ def expand(code: Code) -> Float[Array, "inputs outputs"]:
     return in_tiles(code, 0).decode(_Units(code.shape[0] // UNIT)).reshape(code.shape)
 
 
-def slice_outputs(code: Code, start: Array | int, size: int) -> Any:
+def slice_outputs(code: Code, start: Array | int, size: int) -> Code:
     if code.tile:
         return take_outputs(code, start + jnp.arange(size))
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size, 1), code)
 
 
-def not_before(x: Array, tree: Any) -> Any:
+def not_before(x: Array, tree: PyTree) -> PyTree:
     """`tree`, made to depend on `x` where an optimisation barrier does not do that.
 
     Older versions of XLA:CPU drop barriers before scheduling, and then decode every layer first.
@@ -68,7 +67,7 @@ def not_before(x: Array, tree: Any) -> Any:
     return jax.tree.map(lambda array: jnp.where(never, jnp.zeros((), array.dtype), array), tree)
 
 
-def take_outputs(code: Any, outputs: Array) -> Any:
+def take_outputs(code: Code, outputs: Array) -> Code:
     """The code of these outputs alone, which is not in tiles."""
     taken = jax.tree.map(lambda array: take_columns(array, outputs, code.tile), code)
     return dataclasses.replace(taken, tile=0)
@@ -83,7 +82,7 @@ def take_columns(array: Array, outputs: Array, tile: int = 0) -> Array:
     return columns(array, tile, outputs) if tile else array[:, outputs]
 
 
-def by_slabs(product: Callable[[Any, int], Array], x: Array, outputs: int) -> Array:
+def by_slabs(product: Callable[[Array | int, int], Array], x: Array, outputs: int) -> Array:
     """[rows, outputs], from `product(start, size)` of `x` with a few outputs at a time."""
     rows, inputs = x.shape
     most = _CPU_SLAB if target_device().platform == "cpu" else _ACCELERATOR_SLAB

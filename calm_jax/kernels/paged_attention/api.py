@@ -1,20 +1,23 @@
 """Checks the arguments, chooses an implementation, and runs it on each device's share."""
 
+import dataclasses
 import functools
 import importlib
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from calm_jax.core.sharding import Axes, map_shards, shards
 from calm_jax.errors import InputError
-from calm_jax.kernels.dispatch import GPU_HEAD_SIZES, available, choose
+from calm_jax.kernels import trials
+from calm_jax.kernels.dispatch import GPU_HEAD_SIZES, Operation
 from calm_jax.kernels.paged_attention import reference
-from calm_jax.kernels.paged_attention.pages import Pages, sources
+from calm_jax.kernels.paged_attention.pages import PAGE, Codec, Pages, ring_length, sources
 from calm_jax.kernels.paged_attention.softmax import Partial
 
 Implementation = Literal["reference", "xla", "cpu", "tpu", "gpu"]
@@ -53,13 +56,9 @@ def paged_attention(
             f"of size {keys.head_size}."
         )
     dtype = _widest_float(queries, keys, values)
-    facts: Any = {
-        "dtype": dtype.name,
-        "head_size": size,
-        "keys": keys.codec,
-        "values": values.codec,
-    }
-    implementation = choose("paged_attention", implementation, **facts)
+    implementation = PAGED_ATTENTION.choose(
+        implementation, dtype=dtype.name, head_size=size, keys=keys.codec, values=values.codec
+    )
     if implementation == "gpu" and (dtype != jnp.bfloat16 or size not in GPU_HEAD_SIZES):
         raise InputError(
             "The GPU kernel needs bfloat16, and a head size up to 256 that 16 divides, not "
@@ -78,14 +77,14 @@ def paged_attention(
     return map_shards(on_shard, arrays, axes, by_head)
 
 
-def _widest_float(*trees: Any) -> jnp.dtype:
+def _widest_float(*trees: Array | Pages) -> jnp.dtype:
     arrays = jax.tree.leaves(trees)
     return jnp.result_type(*(x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)))
 
 
 def available_implementations(dtype: DTypeLike, head_size: int) -> list[Implementation]:
     """Those that run on the device in use, best last."""
-    return available("paged_attention", dtype=dtype, head_size=head_size)
+    return PAGED_ATTENTION.available(dtype=jnp.dtype(dtype).name, head_size=head_size)
 
 
 def head_axis(pages: Pages) -> str | None:
@@ -108,7 +107,8 @@ def _tuned(
     module = importlib.import_module(f"{__package__}.{implementation}")
     grouped = queries.reshape(len(queries), keys.kv_heads, -1, keys.head_size)
     pools = [(keys.pool, values.pool)]
-    pools += [(keys.window_pool, values.window_pool)] if keys.window else []
+    if keys.window:
+        pools.append((keys.window_pool, values.window_pool))
     parts = [
         module.attend(grouped, k, v, ids, counts)
         for (k, v), (ids, counts) in zip(pools, sources(keys, table, lengths), strict=True)
@@ -116,3 +116,37 @@ def _tuned(
     ]
     seen = functools.reduce(Partial.merge, parts) if parts else Partial.empty(grouped.shape)
     return seen.result().reshape(queries.shape).astype(queries.dtype)
+
+
+def _trial(dtype: str, head_size: int, keys: Codec, values: Codec) -> trials.Job:
+    batch, pages = 16, trials.size(4, 128)
+    shape = batch * pages, PAGE, 4, head_size
+    encode = jax.jit(Pages.encode, static_argnums=1)
+    pools = [
+        encode(trials.normal(0, shape, dtype), keys),
+        encode(trials.normal(1, shape, dtype), values),
+    ]
+    if keys.bits or values.bits:  # an exact window is read by another kernel
+        pools = [_with_window(pool, batch, seed, dtype) for seed, pool in enumerate(pools, 3)]
+    rng = np.random.default_rng(0)
+    table = rng.permutation(batch * pages).reshape(batch, pages).astype(np.int32)
+    lengths = rng.integers(pages * PAGE // 2, pages * PAGE, batch, np.int32)
+    lengths[:2] = 0, 2 * PAGE + 5  # an idle slot, and too few pages for every warp
+
+    def run(implementation: Implementation, *arrays: PyTree) -> Array:
+        return paged_attention(*arrays, implementation=implementation)
+
+    # With flatter attention the values would cancel, and leave little but their rounding.
+    queries = 2 * trials.normal(2, (batch, 16, head_size), dtype)
+    return run, (queries, *pools, jnp.asarray(table), jnp.asarray(lengths))
+
+
+def _with_window(pages: Pages, batch: int, seed: int, dtype: str) -> Pages:
+    ring = jnp.arange(batch * ring_length(PAGE), dtype=jnp.int32).reshape(batch, -1)
+    recent = trials.normal(seed, (ring.size, PAGE, pages.rows.shape[-1]), dtype)
+    return dataclasses.replace(pages, window=PAGE, recent=recent, ring=ring)
+
+
+PAGED_ATTENTION: Operation[Implementation] = Operation(
+    "paged_attention", get_args(Implementation), _trial
+)

@@ -8,13 +8,13 @@ are dealt out to many warps, which never wait for each other. XLA merges their p
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from calm_jax.kernels.paged_attention.gpu_pages import Reader, Share, count_values
 from calm_jax.kernels.paged_attention.pages import PAGE, Pages
@@ -70,7 +70,7 @@ def _update(
     return _Seen(peak, sum(weights, kept * seen.total), add_products(mixed, values, octet))
 
 
-def _store(out: Partial, at: tuple[Array, ...], seen: _Seen, share: Share, thread: Thread) -> None:
+def _store(out: PyTree, at: tuple[Array, ...], seen: _Seen, share: Share, thread: Thread) -> None:
     """`at` ends with the warp's first query."""
     *place, first = at
     group = out.mixed.shape[-2]
@@ -86,7 +86,7 @@ def _store(out: Partial, at: tuple[Array, ...], seen: _Seen, share: Share, threa
             store(out.mixed, (*place, query, share.first), numbers, [step], where=query < group)
 
 
-def _kernel(inputs: Any, out: Partial, *, row: Array, split: Array, team: Array) -> None:
+def _kernel(inputs: PyTree, out: PyTree, *, row: Array, split: Array, team: Array) -> None:
     queries, keys, values, table, lengths = inputs
     parts, _, kv_heads, group, size = out.mixed.shape
     thread, length = Thread.each(), lengths[row]
@@ -146,7 +146,7 @@ def attend(
     most = min(table.shape[1] // _PAGES_PER_SPLIT, _MAX_SPLITS)
     splits = max(min(_BLOCKS // (batch * teams), most), 1)
 
-    def parts_of(width: int) -> Any:
+    def parts_of(width: int) -> PyTree:
         return jax.ShapeDtypeStruct((splits * WARPS, batch, kv_heads, group, width), jnp.float32)
 
     parts = launch(

@@ -112,6 +112,7 @@ class Reader(NamedTuple):
         couples = range(self.share.length // 2)
         if self.pages.codec.by_channel:
             at = self.page, 0, self._column
+            assert self.pages.headers is not None
             headers = load(self.pages.headers, at, self.share.length, [step])
             scales = [[_scale(headers[2 * i], headers[2 * i + 1]) for i in couples]] * 4
         else:
@@ -156,6 +157,7 @@ class Reader(NamedTuple):
 
     def _headers_by_position(self, first: Register, count: int, step: int) -> list[Register]:
         group = lax.div(self._column + step, group_size(self.pages.head_size))
+        assert self.pages.headers is not None
         return load(self.pages.headers, (self.page, 0, group * PAGE + first), count)
 
     def _number(self, by_plane: list[Register], scale: tuple[Operand, Operand]) -> Register:

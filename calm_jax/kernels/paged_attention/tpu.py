@@ -6,13 +6,13 @@ their size. The MXU would load the same keys for each head on its own.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from calm_jax.kernels.paged_attention.pages import (
@@ -37,7 +37,7 @@ def _dot(a: Array, b: Array, contracted: int = 0) -> Array:
     return lax.dot_general(a, b, dimensions, precision, preferred_element_type=jnp.float32)
 
 
-def _codes(words_ref: Any) -> Array:
+def _codes(words_ref: Array) -> Array:
     bits, columns = words_ref.shape
     position, codes = _iota((PAGE, columns), 0), jnp.zeros((PAGE, columns), jnp.int32)
     for first, width, lowest in planes(bits):
@@ -64,7 +64,7 @@ def _by_position(rows: Array, columns: int, group: int) -> Array:
     return _dot(by_group, membership(columns, group))
 
 
-def _decode(refs: list[Pages], dtype: Any) -> Array:
+def _decode(refs: list[Pages], dtype: DTypeLike) -> Array:
     like = refs[0]
     if like.headers is None:
         return jnp.concatenate([page.rows[...] for page in refs]).astype(dtype)
@@ -78,9 +78,9 @@ def _decode(refs: list[Pages], dtype: Any) -> Array:
 
 
 def _kernel(
-    _: Any,
-    lengths_ref: Any,
-    queries_ref: Any,
+    _: Ref,
+    lengths_ref: Ref,
+    queries_ref: Ref,
     keys: list[Pages],
     values: list[Pages],
     seen: Partial,
@@ -118,7 +118,9 @@ def attend(
     own_head = jnp.eye(kv_heads, dtype=bool)[:, None, :, None]
     spread = jnp.where(own_head, queries[:, :, :, None], 0).reshape(batch, kv_heads * group, -1)
 
-    def page(offset: int, row: Array, turn: Array, table_ref: Any, lengths_ref: Any) -> Any:
+    def page(
+        offset: int, row: Array, turn: Array, table_ref: Ref, lengths_ref: Ref
+    ) -> tuple[Array, int, int]:
         # Past its end a sequence stays on its last page, which is then not copied again.
         last = lax.div(jnp.maximum(lengths_ref[row] - 1, 0), PAGE)
         at = jnp.minimum(turn * _PAGES_AT_ONCE + offset, last)
@@ -131,7 +133,7 @@ def attend(
             for at in places
         ]
 
-    def by_row(x: Any) -> pl.BlockSpec:
+    def by_row(x: Array | jax.ShapeDtypeStruct) -> pl.BlockSpec:
         return pl.BlockSpec((None, *x.shape[1:]), lambda row, *_: (row, 0, 0))
 
     shapes = jax.eval_shape(lambda: Partial.empty(spread.shape))

@@ -6,20 +6,22 @@ Chunks cut the vocabulary and not the rows, so a batch that is split over device
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from calm_jax.core.sharding import varying_as
 from calm_jax.kernels.by_output import by_output_matmul
 
 CHUNK = 4096
 _FEW_ROWS = 64
+
+State = TypeVar("State")
 
 
 @runtime_checkable
@@ -36,8 +38,13 @@ class Table(Protocol):
 
 
 def _fold(
-    visit: Callable[..., Any], state: Any, hidden: Array, table: Any, chunk: int, mask: bool = True
-) -> Any:
+    visit: Callable[..., State],
+    state: State,
+    hidden: Array,
+    table: Array | Table,
+    chunk: int,
+    mask: bool = True,
+) -> State:
     """Folds `visit(state, logits, ids, rows)` over the chunks; `rows` is that part of the table.
 
     The last chunk overlaps the one before it. With `mask`, its repeated logits are −∞.
@@ -48,7 +55,7 @@ def _fold(
     if count > 1:
         size = min(-(-size // 128) * 128, chunk)  # whole tiles
 
-    def step(index: Any, state: Any) -> Any:
+    def step(index: Array | int, state: State) -> State:
         start = jnp.minimum(index * size, vocab - size)
         if isinstance(table, Table):
             rows, logits = None, table.scores(hidden, start, size)
@@ -71,7 +78,7 @@ def argmax(
     chex.assert_equal(table.shape[1:], hidden.shape[-1:])
 
     @custom_vmap
-    def likeliest(hidden: Array, table: Any) -> Array:
+    def likeliest(hidden: Array, table: Array | Table) -> Array:
         # A chunk is a copy, which costs a few rows as much as their product with it.
         if isinstance(table, Table) or math.prod(hidden.shape[:-1]) > _FEW_ROWS or chunk != CHUNK:
             return _argmax_by_chunks(hidden, table, chunk)
@@ -79,7 +86,7 @@ def argmax(
         return _first_largest(jnp.moveaxis(logits, -1, 0), 0)[1]  # as they lie on a CPU
 
     @likeliest.def_vmap
-    def _(_: int, mapped: list[Any], hidden: Array, table: Any) -> tuple[Array, bool]:
+    def _(_: int, mapped: list[PyTree], hidden: Array, table: Array | Table) -> tuple[Array, bool]:
         """A mapped `hidden` is only more rows."""
         if not any(jax.tree.leaves(mapped[1])):
             return likeliest(hidden, table), True
@@ -97,8 +104,10 @@ def _first_largest(logits: Array, axis: int) -> tuple[Array, Array]:
     return top.squeeze(axis), jnp.where(logits < top, logits.shape[axis], places).min(axis)
 
 
-def _argmax_by_chunks(hidden: Array, table: Any, chunk: int) -> Array:
-    def visit(state: tuple[Array, Array], logits: Array, ids: Array, _: Array) -> Any:
+def _argmax_by_chunks(hidden: Array, table: Array | Table, chunk: int) -> Array:
+    def visit(
+        state: tuple[Array, Array], logits: Array, ids: Array, _: Array
+    ) -> tuple[Array, Array]:
         top, place = _first_largest(logits, logits.ndim - 1)
         return jnp.maximum(top, state[0]), jnp.where(top > state[0], ids[0] + place, state[1])
 
@@ -125,7 +134,9 @@ def cross_entropy(
     return _cross_entropy(*varying_as((hidden, table, targets)), chunk)
 
 
-def _forward(hidden: Array, table: Any, targets: Array, chunk: int) -> tuple[Array, Any]:
+def _forward(
+    hidden: Array, table: Array | Table, targets: Array, chunk: int
+) -> tuple[Array, PyTree]:
     def visit(total: Array, logits: Array, *_: Array) -> Array:
         return jnp.logaddexp(total, jax.nn.logsumexp(logits, -1))
 
@@ -135,10 +146,12 @@ def _forward(hidden: Array, table: Any, targets: Array, chunk: int) -> tuple[Arr
     return log_total - jnp.sum(hidden * wanted, -1), (hidden, table, targets, log_total)
 
 
-def _backward(chunk: int, saved: Any, cotangent: Array) -> tuple[Array, Array, None]:
+def _backward(chunk: int, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
     hidden, table, targets, log_total = saved
 
-    def visit(state: tuple[Array, Array], logits: Array, ids: Array, rows: Array) -> Any:
+    def visit(
+        state: tuple[Array, Array], logits: Array, ids: Array, rows: Array
+    ) -> tuple[Array, Array]:
         is_target = (ids == targets[..., None]) & (logits > -jnp.inf)
         error = cotangent[..., None] * (jnp.exp(logits - log_total[..., None]) - is_target)
         product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -156,7 +169,7 @@ def _backward(chunk: int, saved: Any, cotangent: Array) -> tuple[Array, Array, N
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _cross_entropy(hidden: Array, table: Any, targets: Array, chunk: int) -> Array:
+def _cross_entropy(hidden: Array, table: Array | Table, targets: Array, chunk: int) -> Array:
     return _forward(hidden, table, targets, chunk)[0]
 
 

@@ -7,12 +7,12 @@ row. `plus` is a constant step along the last axes, which costs no instruction.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend.mlir import ir
+from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm
 from jaxtyping import Array
 
@@ -24,12 +24,16 @@ from calm_jax.kernels.warps.threads import (
     register,
 )
 
+Memory = Ref | Array  # the interpreter reads plain arrays, and a code calls its refs arrays
+
 LINE = 32  # words that the caches move together
 
 _WIDEST = 16  # bytes that one instruction moves
 
 
-def load(ref: Any, at: Sequence[Operand], count: int, plus: Sequence[int] = ()) -> list[Register]:
+def load(
+    ref: Memory, at: Sequence[Operand], count: int, plus: Sequence[int] = ()
+) -> list[Register]:
     """`ref[at + plus]` and its neighbours, each widened to an int32 or a float32."""
     wide = jnp.int32 if jnp.issubdtype(ref.dtype, jnp.integer) else jnp.float32
     if is_interpreted():
@@ -38,7 +42,7 @@ def load(ref: Any, at: Sequence[Operand], count: int, plus: Sequence[int] = ()) 
 
 
 def load_pairs(
-    ref: Any, at: Sequence[Operand], count: int, plus: Sequence[int] = ()
+    ref: Memory, at: Sequence[Operand], count: int, plus: Sequence[int] = ()
 ) -> list[Register]:
     """`count` bfloat16 numbers, two to a register."""
     if is_interpreted():
@@ -48,7 +52,7 @@ def load_pairs(
 
 
 def store(
-    ref: Any,
+    ref: Ref,
     at: Sequence[Operand],
     numbers: Sequence[Register],
     plus: Sequence[int] = (),
@@ -74,7 +78,7 @@ def store(
     in_each_thread(emit, [ref, where, *map(register, at), *numbers], [])
 
 
-def prefetch(ref: Any, at: Sequence[Operand]) -> None:
+def prefetch(ref: Memory, at: Sequence[Operand]) -> None:
     """Starts to bring the `LINE` around `ref[at]` into the L2 cache.
 
     The compiler puts each load off until its use, so a thread would wait for memory many times.
@@ -90,7 +94,7 @@ def prefetch(ref: Any, at: Sequence[Operand]) -> None:
 
 
 def _load_as(
-    dtypes: Sequence[Any], ref: Any, at: Sequence[Operand], count: int, plus: Sequence[int]
+    dtypes: Sequence[DTypeLike], ref: Memory, at: Sequence[Operand], count: int, plus: Sequence[int]
 ) -> list[Register]:
     alignment = _alignment(ref, count, plus)
 
@@ -103,7 +107,7 @@ def _load_as(
     return in_each_thread(emit, [ref, *map(register, at)], dtypes)
 
 
-def _alignment(ref: Any, count: int, plus: Sequence[int]) -> int:
+def _alignment(ref: Memory, count: int, plus: Sequence[int]) -> int:
     """In bytes."""
     elements = math.gcd(count, ref.shape[-1], *plus[-1:])
     return math.gcd(elements * ref.dtype.itemsize, _WIDEST)
@@ -128,7 +132,7 @@ def _pointer(memory: ir.Value, index: Sequence[ir.Value], plus: Sequence[int]) -
 
 
 def _places(
-    ref: Any, at: Sequence[Operand], count: int, plus: Sequence[int], where: Array | bool = True
+    ref: Memory, at: Sequence[Operand], count: int, plus: Sequence[int], where: Array | bool = True
 ) -> tuple[Array, ...]:
     """For the interpreter. The other threads' places are past the end."""
     steps = [0] * (len(at) - len(plus)) + [*plus]

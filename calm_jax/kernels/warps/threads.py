@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax._src import config
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import vector
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, PyTree, Shaped
 
 WARPS, LANES = 4, 32
 THREADS = WARPS * LANES
@@ -59,11 +59,13 @@ def _in_registers(x: Array) -> Register:
 
 
 def in_each_thread(
-    emit: Callable[..., Sequence[ir.Value]], arguments: Sequence[Any], results: Sequence[DTypeLike]
+    emit: Callable[..., Sequence[ir.Value]],
+    arguments: Sequence[Ref | Register],
+    results: Sequence[DTypeLike],
 ) -> list[Register]:
     """Runs the MLIR that `emit` builds. It gets refs, and a scalar for each register."""
 
-    def scalar(x: Any) -> ir.Value:
+    def scalar(x: ir.Value | mgpu.FragmentedArray) -> ir.Value:
         if not isinstance(x, mgpu.FragmentedArray):
             return x
         return vector.extract(x.registers.item(), [], [0])
@@ -76,15 +78,15 @@ def in_each_thread(
         arg_types=[_LAYOUT if isinstance(x, jax.Array) else plgpu.RefType() for x in arguments],
         return_type=[plgpu.ShapeDtypeStruct((THREADS,), jnp.dtype(x), _LAYOUT) for x in results],
     )
-    def inline(_: Any, *values: Any) -> list[mgpu.FragmentedArray]:
+    def inline(_: object, *values: ir.Value | mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         return list(map(fragment, emit(*map(scalar, values)), results))
 
     return inline(*arguments)
 
 
 def launch(
-    kernel: Callable[..., None], inputs: Any, outputs: Any, *, name: str, **grid: int
-) -> Any:
+    kernel: Callable[..., None], inputs: PyTree, outputs: PyTree, *, name: str, **grid: int
+) -> PyTree:
     """Calls `kernel(inputs, outputs, **place)` in a block for each place in the `grid`.
 
     Both arguments are pytrees of refs. `outputs` gives the shapes of the results. Only the grid's
@@ -95,7 +97,7 @@ def launch(
     arrays, input_structure = jax.tree.flatten(inputs)
     shapes, output_structure = jax.tree.flatten(outputs)
 
-    def block(*refs: Any) -> None:
+    def block(*refs: Ref) -> None:
         kernel(
             jax.tree.unflatten(input_structure, refs[: len(arrays)]),
             jax.tree.unflatten(output_structure, refs[len(arrays) :]),
@@ -117,8 +119,8 @@ def launch(
 
 
 def _block_by_block(
-    kernel: Callable[..., None], inputs: Any, outputs: Any, grid: dict[str, int]
-) -> Any:
+    kernel: Callable[..., None], inputs: PyTree, outputs: PyTree, grid: dict[str, int]
+) -> PyTree:
     """In plain JAX. What no thread stores stays NaN."""
     arrays = jax.tree.map(jnp.asarray, inputs)
     refs = jax.tree.map(lambda x: jax.new_ref(jnp.full(x.shape, jnp.nan, x.dtype)), outputs)
