@@ -33,12 +33,12 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     flags = {_flag(field.name) for group in groups.values() for field in _flagged(group)}
 
     @functools.wraps(command)
-    def run(context: typer.Context, **typed: Any) -> None:
+    def run(_context: typer.Context, **typed: Any) -> None:
         others = {p.name: typed[p.name] for p in own if p.name not in groups}
-        settings = {name: _read(group, typed, context) for name, group in groups.items()}
+        settings = {name: _read(group, typed, _context) for name, group in groups.items()}
         command(**others, **settings)
 
-    parameters = [inspect.Parameter("context", _KEYWORD, annotation=typer.Context)]
+    parameters = [inspect.Parameter("_context", _KEYWORD, annotation=typer.Context)]
     for parameter in own:
         if parameter.name in groups:
             parameters += [_parameter(field, flags) for field in _flagged(parameter.annotation)]
