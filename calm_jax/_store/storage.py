@@ -45,6 +45,8 @@ def held(path: Path, wait: bool = True) -> Iterator[IO[bytes]]:
     """A local file that one process has at a time, and that is gone afterwards.
 
     One that a killed process left is taken over. Unless it may `wait`, it raises BlockingIOError.
+    `filelock` would not do: on a file system without locks it fails, or else a process that was
+    killed on another node blocks everyone.
     """
 
     def is_still_there() -> bool:

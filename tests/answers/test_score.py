@@ -417,7 +417,7 @@ def test_every_rate_has_an_interval(score):
         (b"question_id,correct\n\xe9,1\n", (), "--encoding"),
         (b"question_id,correct\n", (), "no attempts"),
         (b"question_id,correct\n1,1\n", ("--k", "0"), "--k takes"),
-        (b"question_id,correct\n1,1\n", ("--k", "two"), "Cannot read --k"),
+        (b"question_id,correct\n1,1\n", ("--k", "two"), "--k takes whole numbers"),
         (b"question_id,correct\n1,1\n", ("--tolerance", "2"), "--tolerance is a rate"),
         (
             b"question_id,correct\n1,1\n",

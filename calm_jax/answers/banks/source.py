@@ -2,23 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-from calm_jax._util.paths import Path, PathLike
+from calm_jax._util.paths import Path
+from calm_jax.settings.scoring import BankReading
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """`score_banks` describes them."""
-
-    grader: str | None = None
-    relative_tolerance: float = 0
-    encoding: str = "utf-8"
-    filter: str | None = None
-    metric: str | None = None
-    columns: Mapping[str, str] | None = None
-    golds: PathLike | None = None
+class ReadOptions(BankReading):
     keep_texts: bool = False  # for a verifier
     keep_rows: bool = False  # to write them out again
 

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from calm_jax.answers.banks.attempts import Attempts
-from calm_jax.answers.stats.figures import RETURNED, TASK_WEIGHTED, Figures, ScoreSettings
+from calm_jax.answers.stats.figures import RETURNED, TASK_WEIGHTED, Figures
 from calm_jax.answers.stats.intervals import Estimate, average, decide, paired_difference
 from calm_jax.answers.stats.posterior import UNIFORM, posterior_difference
 from calm_jax.answers.stats.rankings import bradley_terry, rank_stability, rasch
 from calm_jax.answers.stats.weighting import question_weights
+from calm_jax.settings.scoring import ScoreSettings
 
 _MOST_FOR_ALL_PAIRS, _MOST_RANKED = 5, 50
 

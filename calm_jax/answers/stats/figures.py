@@ -1,8 +1,6 @@
 """Everything that one system's attempts say."""
 
 import collections
-import dataclasses
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +9,14 @@ from calm_jax.answers.banks.attempts import Attempts
 from calm_jax.answers.stats.delivery import Prediction, deliver, find_selectors, predict
 from calm_jax.answers.stats.extrapolation import Extrapolation
 from calm_jax.answers.stats.intervals import Estimate, Z, average, percentile
-from calm_jax.answers.stats.posterior import UNIFORM, Prior, beta_posterior, dirichlet_posterior
+from calm_jax.answers.stats.posterior import UNIFORM, beta_posterior, dirichlet_posterior
 from calm_jax.answers.stats.subsets import benign_pass_at_k, geom_at_k, tail_pass_at_k
 from calm_jax.answers.stats.weighting import question_weights
 from calm_jax.errors import InputError
+from calm_jax.settings.scoring import MAX_K, ScoreSettings
 from calm_jax.text.cells import listed
 
-MAX_K, MAX_CATEGORIES = 1024, 50
+MAX_CATEGORIES = 50
 
 RETURNED = "delivered_from_all", "returned"
 TASK_WEIGHTED = "accuracy", "delivered_from_all"
@@ -29,34 +28,6 @@ _ASSUMES_BETA = (
 _GUESS = "Too few attempts are repeats to fit a prior, so trust only the interval, not the figure."
 
 Key = tuple[str, ...]  # a figure's place in the result, such as ("delivered", "majority", "4")
-
-
-@dataclasses.dataclass(frozen=True)
-class ScoreSettings:
-    """The options of `calm score`."""
-
-    k: Sequence[int] = ()  # by default the powers of two, up to the usual number of attempts
-    tolerance: float = 0.01
-    baseline: str | None = None
-    prior: Prior | None = None  # by default uniform, and fitted to the bank for extrapolation
-    rubric: Mapping[str, float] | None = None
-    split: str = "question"
-    task_weights: Mapping[str, float] | None = None  # by domain; any other weighs 1
-    min_correct: int = 1
-    max_harmful: int = 0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if not all(1 <= k <= MAX_K for k in self.k):
-            raise InputError(f"`k` takes whole numbers from 1 to {MAX_K}, such as 1,4.")
-        if not 0 <= self.tolerance < 1:
-            raise InputError("`tolerance` is a rate from 0 to 1. One point of accuracy is 0.01.")
-        if self.split not in ("question", "domain", "model"):
-            raise InputError(f"`split` is question, domain or model, not {self.split!r}.")
-        if not all(0 <= weight <= 1e9 for weight in (self.task_weights or {}).values()):
-            raise InputError("`task_weights` are numbers from 0 to 10⁹, as in algebra=2,logic=1.")
-        if self.prior and (len(self.prior) != 2 or not all(1e-6 <= x <= 1e6 for x in self.prior)):
-            raise InputError("`prior` takes a Beta distribution's two positive numbers, as in 1,1.")
 
 
 def _shortfalls(attempts: Attempts) -> dict[str, float]:
@@ -91,7 +62,7 @@ class Figures:
         counts = attempts.counts
         self.fewest, self.most = int(counts.min()), int(counts.max())
         usual = min(int(np.median(counts)), MAX_K)
-        self.ks = sorted(set(settings.k or [*(2**n for n in range(usual.bit_length())), usual]))
+        self.ks = sorted(set(settings.ks or [*(2**n for n in range(usual.bit_length())), usual]))
         self.tree: dict[str, Any] = {
             "questions": len(counts),
             "attempts": int(counts.sum()),

@@ -9,12 +9,13 @@ from calm_jax.answers.banks.reader import Banks
 from calm_jax.answers.banks.verifier import Verifier, verify
 from calm_jax.answers.stats import comparison
 from calm_jax.answers.stats.delivery import predict_across
-from calm_jax.answers.stats.figures import Figures, ScoreSettings
+from calm_jax.answers.stats.figures import Figures
 from calm_jax.answers.stats.greedy import disagreements, greedy_posterior
 from calm_jax.answers.stats.intervals import Estimate
 from calm_jax.answers.stats.posterior import UNIFORM
 from calm_jax.answers.stats.weighting import require_weighable
 from calm_jax.errors import InputError
+from calm_jax.settings.scoring import ScoreSettings
 from calm_jax.text.cells import listed
 
 SCORES_VERSION = 1
@@ -30,18 +31,6 @@ class Scores:
     rankings: dict[str, Any]
     notes: list[str]
     settings: ScoreSettings
-
-    def to_json(self) -> dict[str, Any]:
-        """Figures are plain numbers, and `intervals` repeats their keys with [low, high]."""
-        return {
-            "format_version": SCORES_VERSION,
-            "systems": {name: with_intervals(one.tree) for name, one in self.systems.items()},
-            "comparisons": [with_intervals(one) for one in self.comparisons],
-            "pairs": [with_intervals(one) for one in self.pairs],
-            **({"rankings": with_intervals(self.rankings)} if self.rankings else {}),
-            "tolerance": self.settings.tolerance,
-            "notes": self.notes,
-        }
 
 
 def compute_scores(
