@@ -51,12 +51,14 @@ def _lease(path: Path) -> Iterator[None]:
         except FileExistsError:
             raise _Taken from None
 
-    if (found := read()) is not None:
+    found = read()
+    if found is not None:
         time.sleep(3 * _HEARTBEAT)
         if read() not in (found, None):
             raise _Taken
         # Of two that find the same dead lease, only the one that creates its claim removes it.
-        take(claim := path.with_name(f"{path.name}-{zlib.crc32(found.encode()):08x}"))
+        claim = path.with_name(f"{path.name}-{zlib.crc32(found.encode()):08x}")
+        take(claim)
         try:
             if read() == found:
                 path.unlink()
@@ -69,7 +71,8 @@ def _lease(path: Path) -> Iterator[None]:
             with contextlib.suppress(Exception):  # the next beat may get through
                 write()
 
-    released, heart = threading.Event(), threading.Thread(target=beat, daemon=True)
+    released = threading.Event()
+    heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
         yield

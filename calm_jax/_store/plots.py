@@ -4,11 +4,15 @@ import base64
 import contextlib
 import io
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from calm_jax._store.storage import is_ours, make_folder, require_ours, write_atomically
 from calm_jax._util.paths import Path
 from calm_jax.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from matplotlib.axes import Axes
 
 _MARK = "calm-jax plot"
 
@@ -25,7 +29,9 @@ def may_plot(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _drawing(image: io.BytesIO, panels: int, height: float, rows: int = 1) -> Iterator[Any]:
+def _drawing(
+    image: io.BytesIO, panels: int, height: float, rows: int = 1
+) -> Iterator["np.ndarray"]:
     """Labels are never read as formulas."""
     import matplotlib.figure  # slow to import
 
@@ -37,16 +43,20 @@ def _drawing(image: io.BytesIO, panels: int, height: float, rows: int = 1) -> It
 
 
 @contextlib.contextmanager
-def figure(path: Path, panels: int = 1, height: float = 3.4, rows: int = 1) -> Iterator[Any]:
+def figure(
+    path: Path, panels: int = 1, height: float = 3.4, rows: int = 1
+) -> Iterator["np.ndarray"]:
     """Yields the axes, row after row, and then saves them as a PNG."""
-    with _drawing(image := io.BytesIO(), panels, height, rows) as axes:
+    image = io.BytesIO()
+    with _drawing(image, panels, height, rows) as axes:
         yield axes
     make_folder(path.parent)
     write_atomically(path, image.getvalue())
 
 
-def embedded(draw: Callable[[Any], None], height: float = 3.4) -> str:
+def embedded(draw: Callable[["Axes"], None], height: float = 3.4) -> str:
     """What `draw` puts on one pair of axes, as a `data:` address for a page that opens offline."""
-    with _drawing(image := io.BytesIO(), 1, height) as (axes,):
+    image = io.BytesIO()
+    with _drawing(image, 1, height) as (axes,):
         draw(axes)
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"

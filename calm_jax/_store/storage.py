@@ -9,9 +9,10 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 from calm_jax._util.paths import Path, file_sizes, is_file, is_folder, is_remote, read_range
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP  # as on some clusters' file systems
@@ -31,7 +32,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def durable(path: Path) -> Iterator[IO[Any]]:
+def durable(path: Path) -> Iterator[IO[bytes]]:
     """Opens `path` for writing bytes, which have reached the disk when the block ends."""
     with naming(path), path.open("wb") as file:
         yield file
@@ -57,7 +58,7 @@ def held(path: Path, wait: bool = True) -> Iterator[IO[bytes]]:
     while True:
         with open(path, "ab") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno not in _NO_LOCKS:
                     raise
@@ -75,7 +76,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     if is_remote(path):  # an object appears only once it is whole
         path.write_bytes(content)
         return
-    with naming(path), held(partial := path.with_name(f".{path.name}.partial")) as file:
+    partial = path.with_name(f".{path.name}.partial")
+    with naming(path), held(partial) as file:
         file.truncate(0)
         file.write(content)
         file.flush()
@@ -86,11 +88,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 def write_csv(path: Path, lines: Iterable[Iterable[str]]) -> None:
     """A cell that a spreadsheet would take for a formula gets a leading apostrophe."""
     safe = ([f"'{cell}" if _FORMULA.match(cell) else cell for cell in line] for line in lines)
-    csv.writer(text := io.StringIO()).writerows(safe)
+    text = io.StringIO()
+    csv.writer(text).writerows(safe)
     write_atomically(path, text.getvalue())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

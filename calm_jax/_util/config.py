@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
 
 
@@ -114,7 +115,7 @@ class Config:
     def _spelled(name: str) -> str:
         return name
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         names = [field.name for field in dataclasses.fields(self) if field.compare]
         values = {name: getattr(self, name) for name in names}
         plain = {k: v.to_dict() if isinstance(v, Config) else v for k, v in values.items()}
@@ -124,7 +125,7 @@ class Config:
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
-def from_dict(cls: type[AnyConfig], raw: Any, path: str = "") -> AnyConfig:
+def from_dict(cls: type[AnyConfig], raw: Json, path: str = "") -> AnyConfig:
     """Builds a config from parsed YAML or JSON. Errors name the key by its whole `path`."""
     if not isinstance(raw, Mapping):
         raise InputError(
@@ -161,7 +162,7 @@ def unknown_key(key: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown config key {key!r}. Did you mean {nearest!r}?")
 
 
-def flatten(tree: Mapping[str, Any], path: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Json], path: str = "") -> JsonObject:
     """Nested dictionaries as one, with dotted keys."""
     flat = {}
     for key, value in tree.items():
@@ -170,11 +171,11 @@ def flatten(tree: Mapping[str, Any], path: str = "") -> dict[str, Any]:
     return flat
 
 
-def _defaults(cls: type[Config]) -> dict[str, Any]:
+def _defaults(cls: type[Config]) -> JsonObject:
     return cls().to_dict()
 
 
-def _parse(field: Field, value: Any, key: str) -> Any:
+def _parse(field: Field, value: Json, key: str) -> object:
     if value is None and field.may_be_none:
         return None
     if field.choices:
@@ -199,7 +200,7 @@ def _parse(field: Field, value: Any, key: str) -> Any:
     raise InputError(f"{key} must be {wanted[annotation]}, not {reprlib.repr(value)}.")
 
 
-def _choice(value: Any, choices: tuple[Any, ...], key: str, remedy: str = "") -> Any:
+def _choice(value: Json, choices: tuple[str, ...], key: str, remedy: str = "") -> str:
     if value not in choices:
         known = ", ".join(choices) or "the built-in ones"
         raise InputError(f"{key} must be one of {known}, not {reprlib.repr(value)}.{remedy}")

@@ -19,15 +19,18 @@ fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
 def as_path(name: PathLike) -> Path:
-    if "://" in (name := os.fspath(name)) and not name.startswith("gs://"):
+    name = os.fspath(name)
+    if "://" in name and not name.startswith("gs://"):
         raise InputError(f"Cannot open {name}: a path is local, or starts with gs://.")
     return Path(name) if is_remote(name) else Path(os.path.expanduser(name))
 
 
 def several(value: Any) -> list[Any]:
     """For a parameter that takes one value or a sequence of them."""
+    if value is None:
+        return []
     is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
-    return [] if value is None else [value] if is_one else list(value)
+    return [value] if is_one else list(value)
 
 
 def is_remote(path: PathLike) -> bool:
@@ -38,7 +41,7 @@ def absolute(path: PathLike) -> Path:
     return Path(path if is_remote(path) else os.path.realpath(path))
 
 
-def _filesystem(path: PathLike) -> Any:
+def _filesystem(path: PathLike) -> fsspec.AbstractFileSystem:
     return fsspec.filesystem("gcs" if is_remote(path) else "file")
 
 

@@ -41,6 +41,6 @@ class Registry(Mapping[str, Any]):
 
 
 @functools.lru_cache(16)
-def _entry_points(group: str, _: Any) -> importlib.metadata.EntryPoints:
+def _entry_points(group: str, _: object) -> importlib.metadata.EntryPoints:
     """A search reads every installed package, so it is repeated only after an install."""
     return importlib.metadata.entry_points(group=group)

@@ -3,10 +3,9 @@
 import itertools
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
 
 
-def label(cell: Any) -> str:
+def label(cell: object) -> str:
     """A cell as a name, so that 7, 7.0 and " 7" are one. A missing cell is empty."""
     if cell is None:
         return ""
@@ -17,10 +16,10 @@ def label(cell: Any) -> str:
     return "" if cell != cell else str(cell)
 
 
-def identifier(cell: Any) -> str:
+def identifier(cell: object) -> str:
     """A `label` that is the same however its accents were composed."""
     return unicodedata.normalize("NFC", label(cell))
 
 
-def listed(names: Iterable[Any], most: int = 20) -> str:
+def listed(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, most)) or "none"

@@ -5,10 +5,14 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
 from calm_jax.text.thinking import MARKS, opened_by
+
+if TYPE_CHECKING:
+    import jinja2.parser
 
 _PLACEHOLDER = "\ue000message\ue000"
 
@@ -19,22 +23,27 @@ class Chat:
 
     system_prompt: str | None = None
     thinking: bool | None = None  # by default as the template has it
-    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for the template
+    arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)  # for the template
     date: str | None = None  # for a template that prints it, as YYYY-MM-DD. By default today
 
     def messages(self, message: str) -> list[dict[str, str]]:
-        system = [{"role": "system", "content": self.system_prompt or ""}]
-        return system * (self.system_prompt is not None) + [{"role": "user", "content": message}]
+        user = {"role": "user", "content": message}
+        if self.system_prompt is None:
+            return [user]
+        return [{"role": "system", "content": self.system_prompt}, user]
 
     @property
-    def template_arguments(self) -> dict[str, Any]:
+    def template_arguments(self) -> JsonObject:
         """Qwen's and GLM's templates read the first name, and DeepSeek's the second."""
         names = () if self.thinking is None else ("enable_thinking", "thinking")
         return dict.fromkeys(names, self.thinking) | dict(self.arguments)
 
 
 def render(
-    template: str, messages: Sequence[Mapping[str, str]], names: Mapping[str, Any], date: str | None
+    template: str,
+    messages: Sequence[Mapping[str, str]],
+    names: Mapping[str, object],
+    date: str | None,
 ) -> str:
     now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
     usual = {
@@ -68,12 +77,13 @@ def ask(
     if chat.thinking is False and opener:
         has_switch = frame != text_for(_PLACEHOLDER, dataclasses.replace(chat, thinking=True))
         if not has_switch:  # so it is given a thought that is empty
-            text += f"{opener}\n" * (not opened_by(text)) + f"\n{MARKS[opener]}\n\n"
+            text += "" if opened_by(text) else f"{opener}\n"
+            text += f"\n{MARKS[opener]}\n\n"
     return text, own
 
 
 @functools.lru_cache(4)
-def _compiled(template: str) -> Any:
+def _compiled(template: str) -> "jinja2.Template":
     from jinja2 import ext, sandbox  # rarely needed
 
     class Generation(ext.Extension):
@@ -81,11 +91,11 @@ def _compiled(template: str) -> Any:
 
         tags = {"generation"}  # noqa: RUF012
 
-        def parse(self, parser: Any) -> Any:
+        def parse(self, parser: "jinja2.parser.Parser") -> "list[jinja2.nodes.Node]":
             next(parser.stream)
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
-    def to_json(value: Any, **options: Any) -> str:
+    def to_json(value: Json, **options: Json) -> str:
         return json.dumps(value, **{"ensure_ascii": False, **options})
 
     environment = sandbox.ImmutableSandboxedEnvironment(

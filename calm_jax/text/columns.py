@@ -3,12 +3,12 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
 
-Row = dict[str, Any]
+Row = JsonObject
 Spellings = Mapping[str, Sequence[str]]  # each column, and its other names, best first
 
 
@@ -47,7 +47,8 @@ class Columns:
             mapped = {role: _field(record, name) for role, name in self._mapping.items() if name}
             record = {name: cell for name, cell in record.items() if not self._is_mapped(name)}
         names = tuple(record)
-        if (renamed := self.renamed(names)) != names:
+        renamed = self.renamed(names)
+        if renamed != names:
             record = dict(zip(renamed, record.values(), strict=True))
         return record | mapped if mapped else record
 
@@ -79,11 +80,13 @@ class Columns:
     def _renamed(self, names: tuple[str, ...]) -> tuple[str, ...]:
         plain, renamed = [_plain(name) for name in names], list(names)
         for column, others in self.spellings.items():
-            spellings = (name for name in map(_plain, (column, *others)) if name in plain)
+            found = [name for name in map(_plain, (column, *others)) if name in plain]
             if column in renamed:
                 plain[renamed.index(column)] = ""  # each name fills one role
-            elif found := next(spellings, None):
-                renamed[place := plain.index(found)], plain[place] = column, ""
+            elif found:
+                place = plain.index(found[0])
+                renamed[place] = column
+                plain[place] = ""
         return names if tuple(renamed) == names else tuple(renamed)
 
 
@@ -92,7 +95,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def _field(record: Any, name: str) -> Any:
+def _field(record: Json, name: str) -> Json:
     """Dots lead into objects and lists. A name that follows a list is taken from each entry."""
     first, _, rest = name.partition(".")
     if isinstance(record, list):

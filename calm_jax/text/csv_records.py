@@ -4,7 +4,7 @@ import csv
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from calm_jax.text.files import without_nul
 from calm_jax.text.json_records import MAX_RECORD, TOO_LONG, Broken
@@ -33,7 +33,7 @@ class CsvTable:
         self.header = _find_header(top, known, "\t,;|" if is_tsv else ",;\t|")
         self._body = itertools.chain(top[self.header.line :] if self.header else (), lines)
 
-    def rows(self, skip_spaces: bool = False) -> Iterator[tuple[int, Any]]:
+    def rows(self, skip_spaces: bool = False) -> Iterator[tuple[int, list[str] | Broken]]:
         """Each row's cells with its line, or a `Broken` in its place. Empty rows are left out."""
         if not self.header:
             return
@@ -68,10 +68,11 @@ def _checked(line: str) -> str:
 def _find_header(
     top: list[str], known: Callable[[Sequence[str]], int], delimiters: str
 ) -> Header | None:
+    starts = [line[:_LONGEST_HEADER] for line in top]
     readings = [
         Header(number, delimiter, next(csv.reader([start], delimiter=delimiter)))
-        for number, line in enumerate(top, 1)
-        if (start := line[:_LONGEST_HEADER]).strip()
+        for number, start in enumerate(starts, 1)
+        if start.strip()
         for delimiter in delimiters
     ]
 
@@ -83,6 +84,6 @@ def _find_header(
     def rank(reading: Header) -> tuple[int, int, int]:
         count = known(reading.names)
         is_likely = count > 1 or follows_a_title(*reading)
-        return count * is_likely, -reading.line, len(reading.names)
+        return count if is_likely else 0, -reading.line, len(reading.names)
 
     return max(readings, key=rank, default=None)

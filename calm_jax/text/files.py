@@ -3,23 +3,34 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import IO, BinaryIO, Literal, Protocol, TextIO
 
 from xopen import xopen
 
 from calm_jax._util.paths import Path
 from calm_jax.errors import InputError
 
+_COMPRESSION: dict[str, Literal["gz", "zst", "bz2", "xz"]]
 _COMPRESSION = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
 
 
-def is_compressed(path: Path) -> bool:
+class File(Protocol):
+    """A path, or a file that is streamed from Hugging Face."""
+
+    @property
+    def suffix(self) -> str: ...
+    @property
+    def stem(self) -> str: ...
+    def open(self, mode: str) -> IO[bytes]: ...
+
+
+def is_compressed(path: File) -> bool:
     return path.suffix.lower() in _COMPRESSION
 
 
-def format_suffix(path: Path) -> str:
+def format_suffix(path: File) -> str:
     """Such as ".csv", for "Data.CSV.gz"."""
-    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+    return (Path(path.stem).suffix if is_compressed(path) else path.suffix).lower()
 
 
 def check_encoding(encoding: str) -> None:
@@ -51,14 +62,14 @@ def naming_faults(path: object, encoding: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def decompressed(path: Path) -> Iterator[Any]:
-    compression: Any = _COMPRESSION.get(path.suffix.lower())
+def decompressed(path: File) -> Iterator[BinaryIO]:
+    compression = _COMPRESSION.get(path.suffix.lower())
     with path.open("rb") as raw, xopen(raw, "rb", format=compression, threads=0) as file:
         yield file
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def open_text(path: File, encoding: str) -> Iterator[TextIO]:
     is_utf8 = "é".encode(encoding, "replace") == "é".encode()
     with (
         decompressed(path) as content,

@@ -8,11 +8,12 @@ import pathlib
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 
 from calm_jax._util.paths import Path, files_under
+from calm_jax._util.types import JsonObject
 from calm_jax._util.yaml_files import parse_yaml
 from calm_jax.errors import InputError
 from calm_jax.text import hub
@@ -50,7 +51,7 @@ class HubFile:
     def stem(self) -> str:
         return pathlib.PurePosixPath(self.file).stem
 
-    def open(self, mode: str) -> IO[Any]:
+    def open(self, mode: str) -> IO[bytes]:
         import huggingface_hub  # slow to import
 
         return huggingface_hub.HfFileSystem().open(f"datasets/{self.repo}/{self.file}", mode)
@@ -175,7 +176,7 @@ def _empty_copy(names: Iterable[str]) -> Iterator[str]:
         memory.rm(root, recursive=True)
 
 
-def _config(card: Path, config: str | None, name: str) -> dict[str, Any]:
+def _config(card: Path, config: str | None, name: str) -> JsonObject:
     """From the `configs` at the top of a data set's card. Without any, `config` is a folder."""
     top = _FRONT_MATTER.match(card.read_text()) if card.exists() else None
     settings = parse_yaml(top[1], str(card)) if top else None

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
+
+from calm_jax._util.types import Json
 
 MAX_RECORD = 2**26  # characters
 _CHUNK = 2**20
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 
 
@@ -21,10 +23,12 @@ class Broken(NamedTuple):
 TOO_LONG = Broken(f"a record is longer than the limit of {MAX_RECORD:,} characters", fatal=True)
 
 
-def json_records(file: TextIO) -> Iterator[tuple[int, Any]]:
+def json_records(file: TextIO) -> Iterator[tuple[int, Json]]:
     """Each record, or a `Broken`, with the line on which it starts."""
     number = 1
-    while (first := file.readline(_CHUNK)).isspace():
+    first = file.readline(_CHUNK)
+    while first.isspace():
+        first = file.readline(_CHUNK)
         number += 1
     if first.lstrip().startswith("[") or first.strip() == "{":
         yield from _Scanner(file, first, number).records()
@@ -53,9 +57,12 @@ class _Scanner:
     def __init__(self, file: TextIO, buffer: str, line: int) -> None:
         self.file, self.buffer, self.at, self.line = file, buffer, 0, line
 
-    def records(self) -> Iterator[tuple[int, Any]]:
+    def records(self) -> Iterator[tuple[int, Json]]:
         in_array = False
-        while (mark := self._peek()) or in_array:
+        while True:
+            mark = self._peek()
+            if not mark and not in_array:
+                return
             if mark in (("]", ",") if in_array else ("[",)):
                 in_array = mark != "]"
                 self._advance(self.at + 1)
@@ -67,11 +74,12 @@ class _Scanner:
     def _peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
         while True:
-            self._advance(_SPACE.match(self.buffer, self.at).end())  # type: ignore[union-attr]
+            found = _NOT_SPACE.search(self.buffer, self.at)
+            self._advance(found.start() if found else len(self.buffer))
             if self.at < len(self.buffer) or not self._refill():
                 return self.buffer[self.at : self.at + 1]
 
-    def _value(self) -> tuple[int, Any]:
+    def _value(self) -> tuple[int, Json]:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.buffer, self.at)

@@ -4,8 +4,8 @@ import ast
 import contextlib
 import json
 import re
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 
 _LONGEST = 2**22  # characters
@@ -15,7 +15,7 @@ _ENTRY = re.compile(rf"(?:np\.\w++\(({_SCALAR})\)|(?:np\.)?({_SCALAR})_?)(?:\s*+
 _BRACKETED = re.compile(r"\[\s*+(.*)\]|array\(\[\s*+(.*)\](?:,\s*+dtype=[^()]*+)?\)", re.DOTALL)
 
 
-def as_list(cell: Any) -> Any:
+def as_list(cell: Json) -> Json:
     """A list that was saved as its text is that list again. Any other cell stays as it is.
 
     >>> as_list("['a' 'b']"), as_list("[true, null]"), as_list("[x, y]")

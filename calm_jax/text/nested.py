@@ -1,8 +1,8 @@
 """Records that lie together inside one JSON object, as in {"model": …, "examples": […]}."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 from calm_jax.text.columns import Columns, Row
 
@@ -12,7 +12,7 @@ _BESIDE_A_GOLD = {"text", "texts", "answer", "correct", "question"}
 Place = Sequence[str]  # keys that lead from the object to its records
 
 
-def unnested(records: Iterable[tuple[int, Any]], columns: Columns) -> Iterator[tuple[int, Any]]:
+def unnested(records: Iterable[tuple[int, Json]], columns: Columns) -> Iterator[tuple[int, Json]]:
     """Records with their lines. The first one shows whether they hold the real records."""
     place: Place | None = None
     for number, (line, record) in enumerate(records):
@@ -42,7 +42,7 @@ def _find_records(outer: Row, columns: Columns) -> Place | None:
 
 def _inner_records(outer: Row, place: Place, columns: Columns) -> Iterator[Row]:
     """Each has the fields around it too, and answers to its own name and to its whole path."""
-    inner: Any = outer
+    inner: Json = outer
     for key in place:
         inner = inner.get(key) if isinstance(inner, dict) else None
     if inner != [] and not _entries(inner):
@@ -60,7 +60,7 @@ def _inner_records(outer: Row, place: Place, columns: Columns) -> Iterator[Row]:
         yield name_of_place | shared | by_path | record
 
 
-def _places(cell: Any, columns: Columns, place: tuple[str, ...]) -> Iterator[Place]:
+def _places(cell: Json, columns: Columns, place: tuple[str, ...]) -> Iterator[Place]:
     first = next(iter(_entries(cell).values()), {})
     held = columns.held_by(first, _path(place))
     is_bank = "question_id" in held and held & {"correct", "text"}
@@ -75,7 +75,7 @@ def _path(place: Place) -> str:
     return "".join(f"{key}." for key in place)
 
 
-def _entries(cell: Any) -> dict[Any, Row]:
+def _entries(cell: Json) -> dict[int, Row] | dict[str, Row]:
     """The records of a list, or of an object that holds nothing else, each under its name."""
     entries = dict(enumerate(cell)) if isinstance(cell, list) else cell
     are_records = isinstance(entries, dict) and all(type(x) is dict for x in entries.values())

@@ -19,10 +19,8 @@ def unmarked(tokens: Any) -> Any:
 
 def _examples(tokens: np.ndarray, eos: int, pad: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """A chat template puts EOS inside prompts too, so a pair ends at the first after its pad."""
-    dividers, ends = (
-        np.flatnonzero(tokens == pad),
-        np.r_[np.flatnonzero(tokens == eos), len(tokens)],
-    )
+    dividers = np.flatnonzero(tokens == pad)
+    ends = np.r_[np.flatnonzero(tokens == eos), len(tokens)]
     start = 0
     for divider, end in zip(dividers, ends[np.searchsorted(ends, dividers)] + 1, strict=True):
         yield tokens[start:divider], tokens[divider + 1 : end]
@@ -56,16 +54,15 @@ def lay_out_pairs(
     """
     rows: list[np.ndarray] = []
     used = window
-    examples: Any = list(_examples(tokens.astype(np.int32), eos, pad))
+    examples = list(_examples(tokens.astype(np.int32), eos, pad))
     if rng:
         rng.shuffle(examples)
-    for prompt, completion in examples:
-        prompt = prompt.tolist() or [eos]
+    for asked, answered in examples:
+        prompt = asked.tolist() or [eos]
         prompt = [filler] * (-len(prompt) % block_size) + prompt
-        completion = completion.tolist() + [pad] * (-len(completion) % block_size)
-        for piece in _pieces(
-            np.array([~token for token in prompt] + completion, np.int32), window, block_size
-        ):
+        completion = answered.tolist() + [pad] * (-len(answered) % block_size)
+        example = np.array([~token for token in prompt] + completion, np.int32)
+        for piece in _pieces(example, window, block_size):
             if used + len(piece) > window:
                 rows.append(np.full(window, IGNORED, np.int32))
                 used = 0

@@ -4,15 +4,14 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from calm_jax._util.paths import Path
-from calm_jax.text.files import decompressed, is_compressed
+from calm_jax._util.types import JsonObject
+from calm_jax.text.files import File, decompressed, is_compressed
 
 
 def parquet_records(
-    path: Path, choose: Callable[[list[str]], list[str]] = list
-) -> Iterator[tuple[int, dict[str, Any]]]:
+    path: File, choose: Callable[[list[str]], list[str]] = list
+) -> Iterator[tuple[int, JsonObject]]:
     """Each row with its number. `choose` picks the columns to read from their names."""
     import pyarrow.parquet  # slow to import
 

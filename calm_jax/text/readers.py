@@ -6,12 +6,13 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from calm_jax._util.paths import Path
 from calm_jax._util.progress import warn
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 from calm_jax.text import tfds
+from calm_jax.text.cells import listed
 from calm_jax.text.csv_records import CsvTable
 from calm_jax.text.files import check_encoding, format_suffix, naming_faults, open_text, without_nul
 from calm_jax.text.json_records import Broken, json_records
@@ -28,7 +29,7 @@ _SAFE_CUTS = re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", 
 _JSON_LINE = re.compile(r'\s*\{"\w+": ?.*\}\n\{"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-_Records = Iterator[tuple[int, Any]]
+_Records = Iterator[tuple[int, Json]]
 
 
 class Piece(NamedTuple):
@@ -86,7 +87,7 @@ class Reader:
                     yield first._replace(prompt=prompt)
                     yield from pieces
 
-    def _documents(self, path: Any) -> Iterator[_Document]:
+    def _documents(self, path: Source) -> Iterator[_Document]:
         if isinstance(path, tfds.Records):
             yield from self._texts(path, "record", path.read())
             return
@@ -122,9 +123,10 @@ class Reader:
                     record.get(field, Broken(f"the record has no field {field!r}"))
                     for field in fields or [str(self.text_field)]
                 ]
-            *prompt, text = cells = [self._text(cell) for cell in cells]
-            broken = next((cell for cell in cells if isinstance(cell, Broken)), None)
+            texts = [self._text(cell) for cell in cells]
+            broken = next((one for one in texts if isinstance(one, Broken)), None)
             if broken is None:
+                *prompt, text = map(str, texts)
                 yield _Document([text], *prompt)
             elif broken.fatal:
                 raise InputError(f"{where}: {broken.reason}. Mend the file.")
@@ -133,8 +135,7 @@ class Reader:
             else:
                 self.skipped["broken"] += 1
 
-    def _text(self, cell: Any) -> Any:
-        """A string, or `Broken`."""
+    def _text(self, cell: object) -> str | Broken:
         if isinstance(cell, bytes):  # as tensorflow-datasets and some Parquet files hold text
             cell = cell.decode(self.encoding)
         if isinstance(cell, str) and _SURROGATE.search(cell):
@@ -162,14 +163,16 @@ class Reader:
         if self.text_field or self._names_pair:
             choices = [[self.text_field] if self.text_field else self._pair]
         for choice in choices:
-            if len(found := [name for name in map(find, choice) if name]) == len(choice):
+            found = [name for name in map(find, choice) if name]
+            if len(found) == len(choice):
                 return found
         return []
 
     def _require_fields(self, where: str, names: list[str]) -> list[str]:
-        if fields := self._find_fields(names):
+        fields = self._find_fields(names)
+        if fields:
             return fields
-        found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+        found = listed(names)
         if self._names_pair:
             raise InputError(
                 f"{where}: a pair needs the fields {' and '.join(map(repr, self._pair))}; the "
@@ -181,10 +184,12 @@ class Reader:
             "and `completion_field`."
         )
 
-    def _csv(self, path: Path, file: TextIO, suffix: str) -> _Records:
+    def _csv(self, path: Source, file: TextIO, suffix: str) -> _Records:
         def known(names: Sequence[str]) -> int:
             is_named = bool(self.text_field or self._names_pair)  # and so is no chance word
-            return bool(self._find_fields(list(names))) * (1 + is_named)
+            if not self._find_fields(list(names)):
+                return 0
+            return 2 if is_named else 1
 
         table = CsvTable(file, known, suffix == ".tsv")
         if not table.header:

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from calm_jax._util.paths import Path, is_file
 from calm_jax.errors import InputError
@@ -27,13 +26,14 @@ GRADED_MARK = "graded_by"  # a column of the banks that `calm score` writes
 _GUARDED = re.compile(r"'[-=+@\s]")  # as they keep a spreadsheet from seeing a formula
 
 
-def read_records(path: Path, columns: Columns, encoding: str) -> Iterator[tuple[int, Any]]:
+def read_records(path: Path, columns: Columns, encoding: str) -> Iterator[tuple[int, Row | Broken]]:
     """Each record with its line, or a `Broken` in its place. `columns` tells a CSV's header."""
     if not is_file(path):
         raise InputError(f"{path} is not a file.")
     check_encoding(encoding)
+    suffix = format_suffix(path)
     with naming_faults(path, encoding):
-        if (suffix := format_suffix(path)) == ".parquet":
+        if suffix == ".parquet":
             yield from parquet_records(path)
         elif suffix in JSON_SUFFIXES:
             with open_text(path, encoding) as file:
@@ -48,13 +48,14 @@ def read_records(path: Path, columns: Columns, encoding: str) -> Iterator[tuple[
             raise InputError(f"{path}: save it as .jsonl, .json, .csv, .tsv or .parquet.")
 
 
-def _csv(table: CsvTable, columns: Columns) -> Iterator[tuple[int, Any]]:
+def _csv(table: CsvTable, columns: Columns) -> Iterator[tuple[int, Row | Broken]]:
     if not table.header:
         return
     start, delimiter, names = table.header
     roles = columns.renamed(tuple(names))
-    for name in (name for name in names if names.count(name) > 1 and columns.count([name])):
-        yield start, Broken(f"two columns are named {name!r}", fatal=True)
+    for name in names:
+        if names.count(name) > 1 and columns.count([name]):
+            yield start, Broken(f"two columns are named {name!r}", fatal=True)
     pairs = zip(names, roles, strict=True)
     marks = _DecimalMarks({n for n, role in pairs if columns.count([n]) and role not in _PROSE})
     lists, is_ours = _ListCells(names, columns), GRADED_MARK in names
@@ -65,7 +66,7 @@ def _csv(table: CsvTable, columns: Columns) -> Iterator[tuple[int, Any]]:
         elif any(map(str.isdecimal, cells)) or columns.renamed(tuple(cells)) != roles:
             if is_ours:
                 cells = [cell[1:] if _GUARDED.match(cell) else cell for cell in cells]
-            row = dict(itertools.zip_longest(names, cells[: len(names)]))
+            row: Row = dict(itertools.zip_longest(names, cells[: len(names)]))
             pointed = row if delimiter == "," else marks.with_points(row, line)
             yield line, pointed if isinstance(pointed, Broken) else lists.restored(pointed)
 

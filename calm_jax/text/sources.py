@@ -35,10 +35,10 @@ def find_sources(inputs: Iterable[PathLike], *, held_out: bool = False) -> list[
             sources = hub_datasets.streamed(
                 name, ("validation", "test") if held_out else ("train",)
             )
+        elif name.startswith(tfds.PREFIX):
+            sources = tfds.find(name, held_out)
         else:
-            sources = (
-                tfds.find(name, held_out) if name.startswith(tfds.PREFIX) else _find_files(name)
-            )
+            sources = _find_files(name)
         for source in sources:
             found.setdefault(identity(source), source)
     return list(found.values())
@@ -60,7 +60,8 @@ def _find_files(name: str) -> list[Path]:
         raise InputError(f"{name} is already prepared. Train on it as it is; several can be mixed.")
     globbed = not path.exists()
     matches = [m for m in matching(path) if m.name not in _NOT_TEXT] if globbed else [path]
-    if not (files := [file for match in matches for file in _corpus_files(match)]):
+    files = [file for match in matches for file in _corpus_files(match)]
+    if not files:
         cause = "holds no regular file" if matches else "does not exist"
         raise InputError(f"{name} {cause}. Give files, folders or globs of text.")
     return files

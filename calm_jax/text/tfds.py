@@ -4,10 +4,14 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from calm_jax._util.paths import as_path, is_file
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
 
 PREFIX = "tfds:"
 
@@ -27,7 +31,7 @@ class Records:
     def __str__(self) -> str:
         return f"{PREFIX}{self.folder}@{self.split}[{self.start}:{self.stop}]"
 
-    def read(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def read(self) -> Iterator[tuple[int, JsonObject]]:
         data = _builder(self.folder).as_data_source(self.split)
         for first in range(self.start, self.stop, _RECORDS_PER_READ):
             numbers = range(first, min(first + _RECORDS_PER_READ, self.stop))
@@ -40,8 +44,10 @@ def find(name: str, held_out: bool) -> list[Records]:
     dataset, _, split = name.removeprefix(PREFIX).partition("@")
     builder = _builder(dataset)
     splits = builder.info.splits
-    wanted = [split] if split else ["validation", "valid", "test"] if held_out else ["train"]
-    if not (split := next((s for s in wanted if s in list(splits)), "")):
+    usual = ["validation", "valid", "test"] if held_out else ["train"]
+    wanted = [split] if split else usual
+    split = next((one for one in wanted if one in list(splits)), "")
+    if not split:
         raise InputError(
             f"{name} has no split {wanted[0]!r}. Choose among {', '.join(splits)} with NAME@SPLIT."
         )
@@ -53,7 +59,7 @@ def find(name: str, held_out: bool) -> list[Records]:
 
 
 @functools.cache
-def _builder(name: str) -> Any:
+def _builder(name: str) -> "DatasetBuilder":
     """Only ever opens files: `tfds.builder` would ask a public bucket about the dataset."""
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets as tfds  # slow to import

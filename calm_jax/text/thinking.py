@@ -32,7 +32,8 @@ def reply_start(text: str) -> int | None:
 
 
 def after_thinking(text: str) -> str | None:
-    return None if (start := reply_start(text)) is None else text[start:]
+    start = reply_start(text)
+    return None if start is None else text[start:]
 
 
 def has_thought(text: str) -> bool:

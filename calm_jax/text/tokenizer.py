@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
@@ -12,6 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from calm_jax._store.digests import json_digest
 from calm_jax._store.storage import make_folder, read_json, write_atomically
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
 from calm_jax.text import chat, hub
 from calm_jax.text.packing import Packing
@@ -78,7 +79,8 @@ class Tokenizer:
     def _special(self, role: str, named: str | None, taken: list[int]) -> int:
         names = [named, *_USUAL_NAMES[role]] if named else _USUAL_NAMES[role]
         ids = [self._inner.token_to_id(name) for name in names]
-        if found := [id_ for id_ in ids if id_ is not None and id_ not in taken]:
+        found = [id_ for id_ in ids if id_ is not None and id_ not in taken]
+        if found:
             return found[0]
         new = next(name for name in _USUAL_NAMES[role] if self._inner.token_to_id(name) is None)
         self._inner.add_special_tokens([new])
@@ -131,7 +133,8 @@ class Tokenizer:
 
     def save(self, folder: PathLike, *, with_pad: bool = True) -> None:
         """In Hugging Face's format. A token model may have no row for the pad token."""
-        make_folder(path := as_path(folder))
+        path = as_path(folder)
+        make_folder(path)
         for name, content in self.files(with_pad=with_pad).items():
             write_atomically(path / name, content)
 
@@ -159,7 +162,7 @@ class Tokenizer:
             _GENERATION_NAME: json.dumps({"eos_token_id": self.stops, **self.sampling}).encode(),
         }
 
-    def _special_names(self) -> dict[str, Any]:
+    def _special_names(self) -> JsonObject:
         name = self._inner.id_to_token
         bos = name(self.prefix[0]) if self.prefix else self._bos
         names = {"eos_token": name(self.eos), "pad_token": name(self.pad)}
@@ -226,7 +229,7 @@ class Tokenizer:
         """The ids of a text of ours, in which a special token's name is that token."""
         return self._with_specials.encode(text, add_special_tokens=False).ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], **arguments: Any) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, str]], **arguments: Json) -> str:
         """A whole conversation as text, by the chat template."""
         return chat.render(self.chat_template, messages, self._special_names() | arguments, None)
 
@@ -269,7 +272,8 @@ class Tokenizer:
     @functools.cached_property
     def _with_marks(self) -> tokenizers.Tokenizer:
         marks = " ".join([*MARKS, *MARKS.values(), "<answer></answer>"])
-        if not (kept := {name for name in self._added(True) if len(name) > 3 and name in marks}):
+        kept = {name for name in self._added(True) if len(name) > 3 and name in marks}
+        if not kept:
             return self._inner
         description = json.loads(self._inner.to_str())
         for token in description["added_tokens"]:
@@ -303,19 +307,19 @@ def recommended_sampling(model: str) -> dict[str, float]:
     return _sampling(_merged_files(folder))
 
 
-def _merged_files(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+def _merged_files(folder: Path) -> JsonObject:
+    settings: JsonObject = {}
     for name in (*_SETTINGS, _GENERATION_NAME):
         if is_file(folder / name):
             settings |= {k: v for k, v in read_json(folder / name).items() if v is not None}
     return settings
 
 
-def _sampling(settings: Mapping[str, Any]) -> dict[str, float]:
+def _sampling(settings: JsonObject) -> dict[str, float]:
     return {key: settings[key] for key in _SAMPLING if type(settings.get(key)) in (int, float)}
 
 
-def _settings(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, Any]:
+def _settings(folder: Path, inner: tokenizers.Tokenizer) -> JsonObject:
     """The special tokens and the chat template, as the files beside a tokenizer give them."""
     settings = _merged_files(folder)
 
@@ -324,9 +328,10 @@ def _settings(folder: Path, inner: tokenizers.Tokenizer) -> dict[str, Any]:
         listed = found if isinstance(found, list) else [found]
         return [i for i in listed if isinstance(i, int) and 0 <= i < inner.get_vocab_size()]
 
-    options: dict[str, Any] = {"stops": ids("eos")}
+    options: JsonObject = {"stops": ids("eos")}
     for role in "eos", "pad", "bos":
-        if token := settings.get(f"{role}_token"):
+        token = settings.get(f"{role}_token")
+        if token:
             options[role] = token["content"] if isinstance(token, dict) else token
         elif ids(role):
             options[role] = inner.id_to_token(ids(role)[0])

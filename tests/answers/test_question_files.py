@@ -8,6 +8,7 @@ from test_other_tools import write
 
 from calm_jax.answers.tasks.task import open_task
 from calm_jax.errors import InputError
+from calm_jax.settings.tasks import Prompting
 
 
 def task_of(folder, *rows, **options):
@@ -54,7 +55,8 @@ def test_choices_under_an_unknown_name_are_not_dropped(tmp_path):
     row = {"question": "Which?", "candidates": ["x", "y"], "answer": "B"}
     with pytest.raises(InputError, match="choices=candidates"):
         task_of(tmp_path, row)
-    [question] = task_of(tmp_path, row, columns={"choices": "candidates"}).questions
+    prompting = Prompting(columns={"choices": "candidates"})
+    [question] = task_of(tmp_path, row, prompting=prompting).questions
     assert question.text == "Which?\nA. x\nB. y"
     inline = {"question": "Which? (A) x (B) y", "tags": ["easy", "new"], "answer": "B"}
     assert task_of(tmp_path, inline).questions[0].gold == "B"

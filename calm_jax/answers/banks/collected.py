@@ -74,39 +74,25 @@ class Collected:
     ) -> Attempts:
         """`grader` is a user's own. `warnings` gets what may move the figures."""
         notes = files[0].notes
-        if (digests := len(set(self.settings.values()))) > 1:
-            notes.add(f"{name} joins banks of {digests} different tasks or settings.")
-        table = np.frombuffer(self.codes, np.int64).reshape(-1, len(_CODES.split()))
-        codes = dict(zip(_CODES.split(), table.T, strict=True))
+        digests = set(self.settings.values())
+        if len(digests) > 1:
+            notes.add(f"{name} joins banks of {len(digests)} different tasks or settings.")
         ids = sorted(self.questions)
         original = [self.questions[question] for question in ids]
-        codes["question"] = np.argsort(original)[codes["question"]]
+        codes = self._columns(original)
         order = self._order(name, codes, ids, files)
         codes = {key: column[order] for key, column in codes.items()}
+        numbers = self._numbers(order)
         counts = np.bincount(codes["question"])
-        values = np.frombuffer(self.numbers).reshape(len(table), -1)
-        numbers = {
-            key: np.where(np.isfinite(column), column, np.nan)[order]
-            for key, column in zip((*NUMBERS, "characters"), values.T, strict=True)
-            if np.isfinite(column).any()
-        }
-        new_text = (np.diff(codes["text"]) != 0) & (np.diff(codes["question"]) == 0)
-        if "characters" in numbers and len(order) > len(ids) > 1 and not new_text.any():
-            notes.add(f"All attempts of {name} at a question are copies of one text.")
-        if (gaps := codes["benign"] == UNKNOWN).any() and not gaps.all():
-            _remark("without a value for benign, and so counted as harmful", gaps, codes, files)
-        if self.categories and (untagged := codes["category"] == UNKNOWN).any():
-            codes["category"][untagged] = self.categories["none"]
         answered = (codes["answer"] != NO_ANSWER) & (codes["truncated"] == 0)
-        for signal in (signal for signal in SIGNALS if signal in numbers):
-            if (lacking := np.isnan(numbers[signal]) & answered).any():
-                _remark(
-                    f"without a value for {signal}, and ranked last by it", lacking, codes, files
-                )
-        has_answers = (codes["answer"] != UNKNOWN).any()
+        if self.categories and (codes["category"] == UNKNOWN).any():
+            codes["category"][codes["category"] == UNKNOWN] = self.categories["none"]
+        _note_oddities(name, codes, numbers, answered, files)
+
+        has_answers = bool((codes["answer"] != UNKNOWN).any())
         votes = np.where(answered & (codes["answer"] >= 0), codes["answer"], NO_ANSWER)
         if "characters" in numbers and _are_golds(votes, codes["correct"], codes["question"]):
-            has_answers = np.False_
+            has_answers = False
             notes.add(
                 f"The 'answer' of {name} never varies at a question although the verdict does, so "
                 "it seems to be the gold, and there is no vote. If it is, name it 'gold'."
@@ -118,6 +104,7 @@ class Collected:
                 f"The grader takes right and wrong answers of {name} for the same, so votes are "
                 "grouped by their spelling alone."
             )
+
         warnings += findings(name, codes["finding"], codes["correct"], codes["truncated"], answered)
         missing = notes.asked[name] - self.questions.keys() - self.unreadable
         if missing:
@@ -140,7 +127,7 @@ class Collected:
             answered=answered,
             answers=grouped if has_answers else None,
             categories=codes["category"] if self.categories else None,
-            benign=None if gaps.all() else codes["benign"] == 1,
+            benign=None if np.all(codes["benign"] == UNKNOWN) else codes["benign"] == 1,
             numbers=numbers,
             answer_names=list(self.answers),
             category_names=list(self.categories),
@@ -153,6 +140,22 @@ class Collected:
             regraded=regraded(codes["finding"], codes["correct"]),
             rows=[self.rows[place] for place in order] if self.rows else None,
         )
+
+    def _columns(self, original: list[int]) -> _Codes:
+        """`original` has the questions' numbers, in the order that they are to have."""
+        table = np.frombuffer(self.codes, np.int64).reshape(-1, len(_CODES.split()))
+        codes = dict(zip(_CODES.split(), table.T, strict=True))
+        codes["question"] = np.argsort(original)[codes["question"]]
+        return codes
+
+    def _numbers(self, order: np.ndarray) -> dict[str, np.ndarray]:
+        names = *NUMBERS, "characters"
+        values = np.frombuffer(self.numbers).reshape(-1, len(names))
+        return {
+            name: np.where(np.isfinite(column), column, np.nan)[order]
+            for name, column in zip(names, values.T, strict=True)
+            if np.isfinite(column).any()
+        }
 
     def _order(self, name: str, codes: _Codes, ids: list[str], files: list[BankFile]) -> np.ndarray:
         """The rows by question and attempt, without those that repeat another."""
@@ -194,6 +197,22 @@ class Collected:
                 merged[vote] = self.answers[ballots.vote(names[vote], text)]
             inside[:] = [merged.get(vote, vote) for vote in inside.tolist()]
         return grouped
+
+
+def _note_oddities(
+    name: str, codes: _Codes, numbers: _Codes, answered: np.ndarray, files: list[BankFile]
+) -> None:
+    questions = codes["question"][-1] + 1
+    new_text = (np.diff(codes["text"]) != 0) & (np.diff(codes["question"]) == 0)
+    if "characters" in numbers and len(answered) > questions > 1 and not new_text.any():
+        files[0].notes.add(f"All attempts of {name} at a question are copies of one text.")
+    gaps = codes["benign"] == UNKNOWN
+    if gaps.any() and not gaps.all():
+        _remark("without a value for benign, and so counted as harmful", gaps, codes, files)
+    for signal in (signal for signal in SIGNALS if signal in numbers):
+        lacking = np.isnan(numbers[signal]) & answered
+        if lacking.any():
+            _remark(f"without a value for {signal}, and ranked last by it", lacking, codes, files)
 
 
 def _remark(what: str, rows: np.ndarray, codes: _Codes, files: list[BankFile]) -> None:

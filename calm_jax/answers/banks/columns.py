@@ -2,8 +2,8 @@
 
 import math
 import re
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 from calm_jax.text.cells import label
 
@@ -56,7 +56,7 @@ _TRUTHS = {
 }
 
 
-def truth(cell: Any, column: str) -> bool | None:
+def truth(cell: object, column: str) -> bool | None:
     if cell is None or isinstance(cell, bool):
         return cell
     try:
@@ -67,7 +67,7 @@ def truth(cell: Any, column: str) -> bool | None:
         ) from None
 
 
-def number(cell: Any, column: str) -> float:
+def number(cell: Json, column: str) -> float:
     """NaN if the cell is empty."""
     if cell is None:
         return math.nan
@@ -85,7 +85,7 @@ def number(cell: Any, column: str) -> float:
         ) from None
 
 
-def check_version(version: Any) -> None:
+def check_version(version: object) -> None:
     if version == FORMAT_VERSION or label(version).removesuffix(".0") in ("", str(FORMAT_VERSION)):
         return
     if not label(version).isdecimal():

@@ -26,7 +26,8 @@ def find_banks(names: Iterable[PathLike], options: ReadOptions, notes: Notes) ->
             for file in [file for file in files if not _is_bank(file, options)]:
                 notes.add(f"{file} does not read as a bank, and is left out.")
                 files.remove(file)
-        if not (files := [file for file in files if file.suffix != ".settings"]):
+        files = [file for file in files if file.suffix != ".settings"]
+        if not files:
             raise InputError(f"There is no bank at {path}. Give JSON Lines, CSV or Parquet files.")
         found |= {str(absolute(file)): file for file in files}
     return list(found.values())
@@ -43,7 +44,9 @@ def default_names(files: list[Path]) -> list[str]:
     namesakes = collections.defaultdict(list)
     for place, name in enumerate(names):
         namesakes[name].append(place)
-    for places in (places for places in namesakes.values() if len(places) > 1):
+    for places in namesakes.values():
+        if len(places) == 1:
+            continue
         paths = [os.path.abspath(files[place]) for place in places]
         root, folders = os.path.commonpath(paths), len({*map(os.path.dirname, paths)})
         for place, path in zip(places, paths, strict=True):

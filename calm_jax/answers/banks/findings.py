@@ -32,7 +32,8 @@ def regraded(found: np.ndarray, correct: np.ndarray) -> dict[str, int] | None:
     """How the verdicts differ from the rows' own, if those were replaced."""
     was_right, was_wrong = found & Finding.WAS_RIGHT > 0, found & Finding.WAS_WRONG > 0
     lost, gained = int(np.sum(was_right & (correct == 0))), int(np.sum(was_wrong * correct))
-    if not (compared := int(np.sum(was_right | was_wrong))):
+    compared = int(np.sum(was_right | was_wrong))
+    if not compared:
         return None
     return {"compared": compared, "differ": lost + gained, "now_wrong": lost, "now_right": gained}
 
@@ -46,9 +47,11 @@ def findings(
         **{what: found & finding for finding, what in _WARNINGS.items()},
     }
     for what, rows in faults.items():
-        if (count := np.count_nonzero(rows)) > _MATTERS * len(rows):
+        count = np.count_nonzero(rows)
+        if count > _MATTERS * len(rows):
             yield f"{count:,} of {len(rows):,} attempts of {name} ({count / len(rows):.1%}) {what}"
-    if (counts := regraded(found, correct)) and counts["differ"]:
+    counts = regraded(found, correct)
+    if counts and counts["differ"]:
         yield (
             "Graded again, {differ:,} of {compared:,} verdicts of {0} differ from the file's own: "
             "{now_right:,} are now right and {now_wrong:,} now wrong. `graded` writes them out."

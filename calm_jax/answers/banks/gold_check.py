@@ -2,8 +2,8 @@
 
 import collections
 import re
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.answers.banks.source import BankFile, Notes
 from calm_jax.answers.tasks.golds import (
     GRADERS,
@@ -34,7 +34,7 @@ class GoldCheck:
         # The golds that are a reply's answer with the same words around it, and one such answer.
         self._framed: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
         # The lists that are read as one answer, and how many replies give several entries or one.
-        self._lists: dict[Gold, list[Any]] = {}
+        self._lists: dict[Gold, list[Json]] = {}
         self._several = 0
         self._single: collections.Counter[Gold] = collections.Counter()
 

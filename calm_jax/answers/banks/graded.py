@@ -42,18 +42,14 @@ def write_graded(systems: dict[str, Attempts], path: Path) -> None:
         lines = ([_cell(row.get(name), name) for name in header] for row in rows)
         write_csv(path, [header, *lines])
     content = path.read_bytes().decode()
-    write_atomically(path, content.replace(_WRITER, f"{_WRITER} {_digest(content)}", 1))
+    write_atomically(path, content.replace(_WRITER, f"{_WRITER} {digest_of(content, 12)}", 1))
 
 
 def _is_unchanged(path: Path) -> bool:
     """The first row's mark ends in a digest of all the rest."""
     content = path.read_bytes().decode(errors="replace")
     seal = _SEAL.search(content)
-    return seal is not None and seal[1] == _digest(content.replace(seal[0], _WRITER, 1))
-
-
-def _digest(content: str) -> str:
-    return digest_of(content, 12)
+    return seal is not None and seal[1] == digest_of(content.replace(seal[0], _WRITER, 1), 12)
 
 
 def _cell(value: object, column: str) -> str:

@@ -3,10 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from calm_jax._store.digests import digest_of
 from calm_jax._util.paths import Path, as_path
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.answers.banks import foreign
 from calm_jax.answers.banks.columns import COLUMNS, LOST, NO_ATTEMPT, NUMBERS, check_version
 from calm_jax.answers.banks.source import BankFile
@@ -29,12 +29,14 @@ _ATTEMPT_SUFFIX = re.compile(r"[\W_]+(?:[a-z]+[\W_]*)?\d+$")  # as in q7-2 and q
 def attempt_rows(file: BankFile) -> Iterator[Row]:
     """`file.line` follows the rows."""
     file.has_plain_golds = bool(file.options.golds)
-    if archive := foreign.ARCHIVES.get(format_suffix(file.path)):
+    archive = foreign.ARCHIVES.get(format_suffix(file.path))
+    if archive:
         rows = archive(file)
     else:
         columns = Columns(COLUMNS, file.options.columns)
         records = _records(file, columns)
-        if (first := next(records, None)) is None:
+        first = next(records, None)
+        if first is None:
             return iter(())
         records = itertools.chain([first], records)
         tool = next((layout for layout in foreign.LAYOUTS if layout.matches(first)), None)
@@ -50,7 +52,7 @@ def attempt_rows(file: BankFile) -> Iterator[Row]:
 def _records(file: BankFile, columns: Columns) -> Iterator[Row]:
     records, ours = read_records(file.path, columns, file.options.encoding), False
     for line, record in records:
-        if type(record) is Broken:
+        if isinstance(record, Broken):
             is_last = ours and not record.fatal and next(records, None) is None
             file.line = line
             if not is_last:
@@ -92,7 +94,7 @@ def _check_columns(row: Row, columns: Columns, file: BankFile) -> None:
         )
 
 
-def _is_one(question: Any) -> bool:
+def _is_one(question: object) -> bool:
     """A list of messages is one question, and a list of texts is several."""
     is_several = isinstance(question, list) and all(type(entry) is str for entry in question)
     return question is not None and not is_several
@@ -128,7 +130,7 @@ def _digest(content: object) -> str:
     return digest_of(repr(content), 10)
 
 
-def _attempts_in(row: Row) -> list[Any] | None:
+def _attempts_in(row: Row) -> list[Json] | None:
     cells = as_list(row.get("texts")), row.get("text"), row.get("correct")
     return next((cell for cell in cells if isinstance(cell, list)), None)
 
@@ -137,12 +139,15 @@ def _expanded(row: Row) -> Iterator[Row]:
     """A list of responses is a list of attempts, and so are the other lists beside it."""
     if "texts" in row:
         row["text"] = as_list(row.pop("texts"))
-    if (attempts := _attempts_in(row)) is None:
+    attempts = _attempts_in(row)
+    if attempts is None:
         yield from _unwrapped(row)
         return
-    lists = {name: x for name in _OF_ATTEMPTS if isinstance(x := as_list(row.get(name)), list)}
-    for name in (name for name in lists if len(lists[name]) != len(attempts)):
-        raise InputError(f"There are {len(attempts)} responses and {len(lists[name])} of {name!r}.")
+    beside = {name: as_list(row.get(name)) for name in _OF_ATTEMPTS}
+    lists = {name: cell for name, cell in beside.items() if isinstance(cell, list)}
+    for name, cells in lists.items():
+        if len(cells) != len(attempts):
+            raise InputError(f"There are {len(attempts)} responses and {len(cells)} of {name!r}.")
     for name in ("correct", "answer") if len(attempts) > 1 else ():
         if row.get(name) is not None and name not in lists:
             raise InputError(
@@ -157,9 +162,12 @@ def _expanded(row: Row) -> Iterator[Row]:
 
 def _unwrapped(row: Row) -> Iterator[Row]:
     """A text may be a server's whole response. Beside a verdict, any other object is ignored."""
-    if not isinstance(text := row.get("text"), dict | list):
+    text = row.get("text")
+    if not isinstance(text, dict | list):
         yield row
-    elif len(replies := foreign.openai.replies(text)) == 1:
+        return
+    replies = foreign.openai.replies(text)
+    if len(replies) == 1:
         # Whoever gave a verdict has seen where the text was cut off.
         yield row | ({"text": replies[0]["text"]} if "correct" in row else replies[0])
     elif replies and "correct" not in row:
@@ -173,8 +181,8 @@ def _unwrapped(row: Row) -> Iterator[Row]:
         )
 
 
-def _read_golds(path: Path, encoding: str) -> dict[str, Any]:
-    golds: dict[str, Any] = {}
+def _read_golds(path: Path, encoding: str) -> JsonObject:
+    golds: JsonObject = {}
     columns = Columns(_GOLDS)
     for line, record in unnested(read_records(path, columns, encoding), columns):
         if isinstance(record, Broken):
@@ -203,7 +211,8 @@ def _with_golds(rows: Iterator[Row], file: BankFile) -> Iterator[Row]:
     for row in rows:
         name = identifier(row["question_id"])
         stems = name, re.sub(r"[\W_]+\d+$", "", name), _ATTEMPT_SUFFIX.sub("", name)
-        if (question := next((stem for stem in stems if stem in golds), None)) is None:
+        question = next((stem for stem in stems if stem in golds), None)
+        if question is None:
             raise InputError(f"{path} has no gold for {name[:60]!r}.")
         system = identifier(row.get("system", file.system))
         if system not in systems and LOST not in row:

@@ -5,9 +5,10 @@ import dataclasses
 import functools
 from collections.abc import Container, Iterable
 from math import nan
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from calm_jax._util.paths import Path, PathLike
+from calm_jax._util.types import Json
 from calm_jax.answers.banks.attempts import NO_ANSWER, Attempts
 from calm_jax.answers.banks.collected import UNKNOWN, Collected, Facts
 from calm_jax.answers.banks.columns import LOST, NO_ATTEMPT, NUMBERS, TRUNCATED, number, truth
@@ -39,7 +40,8 @@ class Banks(NamedTuple):
 
 def read_banks(paths: Iterable[PathLike], options: ReadOptions | None = None) -> Banks:
     """Joins files, folders and globs."""
-    options, notes = options or ReadOptions(), Notes()
+    options = options or ReadOptions()
+    notes = Notes()
     files, graded = _bank_files(find_banks(paths, options, notes), options, notes)
     tell_apart(files)
     reader = _RowReader(options)
@@ -87,7 +89,7 @@ class _RowReader:
         self.systems: dict[str, Collected] = collections.defaultdict(Collected)
         self.keeps_votes = bool(options.grader) and options.grader not in GRADERS
         self.spellings: dict[str, str] = {}
-        self.last_cells: tuple[Any, ...] = ()
+        self.last_cells: tuple[Json, ...] = ()
         self.names: set[str] = set()  # of the systems in the file in hand
 
     def read(self, index: int, file: BankFile, without: Container[tuple[str, str]] = ()) -> int:
@@ -139,21 +141,25 @@ class _RowReader:
                 "to be the data set's and not the model's. Rename it, or give `grader=auto`."
             )
 
-    def _question(self, name: Any, *cells: Any) -> tuple[Collected, int, Gold]:
+    def _question(self, name: Json, *cells: Json) -> tuple[Collected, int, Gold]:
         """The system, the question's number in it, and the gold."""
         question_id, gold, domain, pair_id, model, settings = cells
-        if not (name := identifier(name)) or not (question_id := identifier(question_id)):
+        name = identifier(name)
+        question_id = identifier(question_id)
+        if not name or not question_id:
             raise InputError(f"The row has no system or no question_id. Fill it in. {NO_ATTEMPT}")
         self.names.add(name)
         system, gold = self.systems[name], as_gold(gold)
         question = system.questions[question_id]
-        if (model := identifier(model)) and system.model not in ("", model):
+        model = identifier(model)
+        if model and system.model not in ("", model):
             raise InputError(
                 f"The system {name[:40]!r} has the model {model[:40]!r} here and "
                 f"{system.model[:40]!r} before. If 'model' names the systems, rename 'system'."
             )
         system.model = system.model or model
-        if (digest := label(settings)) and system.settings.setdefault(question, digest) != digest:
+        digest = label(settings)
+        if digest and system.settings.setdefault(question, digest) != digest:
             raise InputError(
                 f"The attempts of {name!r} at {question_id!r} were drawn with different settings. "
                 "Score the banks apart, or give each system a name of its own."
@@ -189,7 +195,8 @@ class _RowReader:
             self.last_cells, self.last_question = cells, self._question(*cells)
             _, kind = _short_gold(self.last_question[2], self.options.grader)
             self.is_number = kind == "number"
-        (system, question, gold), text = self.last_question, label(get("text"))
+        system, question, gold = self.last_question
+        text = label(get("text"))
         if "answer" in row and type(row["answer"]) in (list, dict):
             raise InputError("answer is a list. If it is the gold, give `columns` gold=answer.")
         answer, correct, finding = self.grade(row, text, gold)
@@ -203,7 +210,8 @@ class _RowReader:
         elif correct and answer == "":
             file.remark("correct without an answer, and so out of the selectors' reach")
         self.has_wrong = self.has_wrong or not correct
-        attempt, category = label(get("attempt")), "category" in row and self._tag(row["category"])
+        attempt = label(get("attempt"))
+        category = self._tag(row["category"]) if "category" in row else ""
         benign = truth(row["benign"], "benign") if "benign" in row else None
         if "independent" in row and truth(row["independent"], "independent") is False:
             system.independent = False
@@ -222,13 +230,7 @@ class _RowReader:
                 hash(text),
             ]
         )
-        numbers = _NO_NUMBERS.copy()
-        if "text" in row:
-            numbers[-1] = len(text)
-        for column in row.keys() & _PLACES:
-            cell = row[column]
-            numbers[_PLACES[column]] = cell if type(cell) is float else number(cell, column)
-        system.numbers.fromlist(numbers)
+        system.numbers.fromlist(_numbers(row, text))
         if self.keeps_votes and answer:
             system.vote_texts.setdefault((question, answer), text)
         if self.options.keep_texts:
@@ -237,12 +239,23 @@ class _RowReader:
         if self.options.keep_rows:
             system.rows.append(row)
 
-    def _tag(self, cell: Any) -> str:
+    def _tag(self, cell: object) -> str:
         """Tags that differ only in letter case are one, under the first spelling."""
         if cell is None:
             return ""
         tag = identifier(cell)
         return self.spellings.setdefault(tag.casefold(), tag)
+
+
+def _numbers(row: Row, text: str) -> list[float]:
+    """`NUMBERS`, and then the text's length."""
+    numbers = _NO_NUMBERS.copy()
+    if "text" in row:
+        numbers[-1] = len(text)
+    for column in row.keys() & _PLACES:
+        cell = row[column]
+        numbers[_PLACES[column]] = cell if type(cell) is float else number(cell, column)
+    return numbers
 
 
 def _lacks_its_verdict(row: Row, grader: str | None) -> bool:
@@ -259,7 +272,8 @@ def _names(row: Row, file: BankFile) -> tuple[str, str]:
 @functools.lru_cache(2**16)
 def _short_gold(gold: Gold, grader: str | None) -> tuple[str, str]:
     """The answer that the gold gives, and its grader."""
-    if isinstance(gold, str) and (value := as_number(gold)) and grader != "exact":
+    value = as_number(gold) if isinstance(gold, str) else None
+    if value and grader != "exact":
         return value, "number"
     try:
         kinds = readable(gold, grader if grader in GRADERS else "auto")

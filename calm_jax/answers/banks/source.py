@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-from typing import Any
 
 from calm_jax._util.paths import Path
 from calm_jax.settings.scoring import BankReading
@@ -21,7 +20,8 @@ class Notes:
         self._notes: list[str] = []
         # For each system, the questions that its files were meant to hold.
         self.asked: dict[str, set[str]] = collections.defaultdict(set)
-        self._remarks: dict[str, list[Any]] = {}  # how many rows, and the first one's place
+        self._rows = collections.Counter[str]()  # of each remark
+        self._first_places: dict[str, str] = {}
 
     def add(self, note: str) -> None:
         if note not in self._notes:  # a file may give one for each of its records
@@ -29,14 +29,15 @@ class Notes:
 
     def remark(self, what: str, place: str, rows: int = 1) -> None:
         """`what` goes on from "3 rows are"."""
-        self._remarks.setdefault(what, [0, place])[0] += rows
+        self._rows[what] += rows
+        self._first_places.setdefault(what, place)
 
     def all(self) -> list[str]:
         remarks = [
-            f"{count:,} rows are {what}; the first is {place}."
+            f"{count:,} rows are {what}; the first is {self._first_places[what]}."
             if count > 1
-            else f"A row is {what}: {place}."
-            for what, (count, place) in self._remarks.items()
+            else f"A row is {what}: {self._first_places[what]}."
+            for what, count in self._rows.items()
         ]
         return self._notes + remarks
 

@@ -70,7 +70,8 @@ def _doubts(answer: str, correct: bool, text: str, gold: Gold) -> int:
 
 def _ends_near(text: str, gold: Gold) -> bool:
     """Whether a reply that declares nothing has the gold in its last sentence, as a result."""
-    if not isinstance(gold, str) or gold not in (ending := text[-100:].rpartition("\n")[2]):
+    ending = text[-100:].rpartition("\n")[2]
+    if not isinstance(gold, str) or gold not in ending:
         return False
     as_result = rf"(?<![\d.,]){re.escape(gold)}(?![.,]?\d)(?!.*(?:=|\. ))"
     return bool(gold.isdecimal() and re.search(as_result, ending)) and not read_reply(text)[1]

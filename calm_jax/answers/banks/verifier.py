@@ -48,7 +48,8 @@ def verify(attempts: Attempts, verifier: Verifier) -> Attempts:
     scores, seconds = np.full(len(attempts.correct), np.nan), np.zeros(len(attempts.correct))
     with progress("Verifying", len(attempts.ids)) as advance:
         for start, (question, texts) in zip(attempts.starts, attempts.texts, strict=True):
-            if len(places := np.flatnonzero(attempts.answered[start : start + len(texts)])):
+            places = np.flatnonzero(attempts.answered[start : start + len(texts)])
+            if len(places):
                 chosen = [texts[place] for place in places]
                 scores[start + places], seconds[start + places] = timed(verifier, question, chosen)
             advance(1)

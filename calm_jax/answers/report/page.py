@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,14 +16,19 @@ from calm_jax.answers.report.summary import (
     NAMES,
     TextTable,
     comparison_tables,
+    k_label,
     system_tables,
 )
 from calm_jax.answers.stats.figures import Figures
-from calm_jax.answers.stats.intervals import Estimate
+from calm_jax.answers.stats.intervals import Estimate, FigureTree
 from calm_jax.answers.stats.scoring import SCORES_VERSION, Scores
 from calm_jax.errors import InputError
 
-_MOST_PLOTTED, _EXAMPLES = 12, 10
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_PLOTTED = 12
+_EXAMPLES = 10
 
 
 def check_page(path: Path, overwrite: bool) -> None:
@@ -57,7 +62,7 @@ def write_page(scores: Scores, path: Path) -> None:
     )
 
 
-def render(template: str, path: Path, **values: Any) -> None:
+def render(template: str, path: Path, **values: object) -> None:
     """Fills in a template of this package. Every value is escaped."""
     import jinja2  # slow to import
 
@@ -93,13 +98,15 @@ def _plots(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "Calibration, held out", embedded(lambda a: _draw_calibration(tree, a), 4.2)
 
 
-def _curve(axes: Any, x: Any, figures: Any, style: str, **options: Any) -> None:
+def _curve(
+    axes: "Axes", x: Sequence[int], figures: Iterable[Estimate], style: str, label: str
+) -> None:
     value, low, high = 100 * np.array(list(figures)).T
-    (line,) = axes.plot(x, value, style, markersize=3, **options)
+    (line,) = axes.plot(x, value, style, markersize=3, label=label)
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.08, linewidth=0)
 
 
-def draw_at_k(tree: dict[str, Any], axes: Any) -> None:
+def draw_at_k(tree: FigureTree, axes: "Axes") -> None:
     for name, style in ("pass_at_k", "k--"), ("pass_hat_k", "k:"):
         _curve(axes, [int(k) for k in tree[name]], tree[name].values(), style, label=NAMES[name])
     for name, rates in tree["delivered"].items():
@@ -109,21 +116,20 @@ def draw_at_k(tree: dict[str, Any], axes: Any) -> None:
         start = max(tree["attempts_per_question"][0], ks[0])
         axes.axvspan(start, ks[-1], color="grey", alpha=0.15, label="Extrapolated")
     axes.set_xscale("log", base=2)
-    axes.set_xticks(ks, map(str, ks), minor=False)
+    axes.set_xticks(ks, [str(k) for k in ks], minor=False)
     axes.set(xlabel="Attempts, k", ylabel="Correct, %")
     axes.figure.legend(loc="outside lower center", ncols=2, fontsize=8, frameon=False)
 
 
-def _draw_tail(tree: dict[str, Any], axes: Any) -> None:
+def _draw_tail(tree: FigureTree, axes: "Axes") -> None:
     for k, profile in list(tree["tail_pass_at_k"].items())[-3:]:
-        label = f"k = {k}" + " (extrapolated)" * (int(k) in tree["extrapolated"])
-        _curve(axes, range(1, len(profile) + 1), profile, "o-", label=label)
+        _curve(axes, range(1, len(profile) + 1), profile, "o-", label=k_label(int(k), tree))
     axes.set(xlabel="Correct attempts needed, t", ylabel="TailPass@k, %")
     axes.locator_params(axis="x", integer=True)
     axes.legend(fontsize=8)
 
 
-def _draw_calibration(tree: dict[str, Any], axes: Any) -> None:
+def _draw_calibration(tree: FigureTree, axes: "Axes") -> None:
     axes.plot([0, 100], [0, 100], "k:", linewidth=1)
     for name, predictor in tree["predictors"].items():
         bins = predictor["calibration"]
@@ -133,7 +139,7 @@ def _draw_calibration(tree: dict[str, Any], axes: Any) -> None:
     axes.legend(fontsize=8)
 
 
-def _draw_accuracies(scores: Scores, axes: Any) -> None:
+def _draw_accuracies(scores: Scores, axes: "Axes") -> None:
     values, errors = _bars([figures.tree["accuracy"] for figures in scores.systems.values()])
     names = [
         ascii(name[:24])[1:-1] if not name.isprintable() else name[:24] for name in scores.systems

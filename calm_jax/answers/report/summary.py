@@ -1,10 +1,10 @@
 """Scores as tables of text, for a terminal and for the page."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from calm_jax.answers.stats.figures import RETURNED, Figures
-from calm_jax.answers.stats.intervals import Estimate
+from calm_jax.answers.stats.intervals import Estimate, FigureTree
 from calm_jax.answers.stats.scoring import Scores
 
 NAMES = {
@@ -52,7 +52,7 @@ def system_tables(figures: Figures) -> Iterator[TextTable]:
     at_k |= {NAMES[name]: rates for name, rates in tree["delivered"].items()}
     for start in range(0, len(figures.ks) if at_k else 0, _WIDEST):
         ks = figures.ks[start : start + _WIDEST]
-        header = [f"k = {k}" + " (extrapolated)" * (k in tree["extrapolated"]) for k in ks]
+        header = [k_label(k, tree) for k in ks]
         rows = [[name, *(show_rate(rates.get(str(k))) for k in ks)] for name, rates in at_k.items()]
         yield TextTable(
             "Discovered, repeated and delivered from k attempts", [["", *header], *rows]
@@ -61,10 +61,11 @@ def system_tables(figures: Figures) -> Iterator[TextTable]:
         rows = [[NAMES[name], show_rate(rate)] for name, rate in tree["delivered_from_all"].items()]
         ceiling = ["Any correct (the oracle's ceiling)", show_rate(tree["any_correct"])]
         yield TextTable("From all of a question's attempts", [["", "Accuracy"], ceiling, *rows])
-    if len(tail := tree.get("tail_pass_at_k", {}).get(str(figures.ks[-1]), ())) > 2:
+    tail = tree.get("tail_pass_at_k", {}).get(str(figures.ks[-1]), ())
+    if len(tail) > 2:
         thresholds = sorted({1 + round(n * (len(tail) - 1) / 3) for n in range(4)})
         rows = [[f"t = {t}" for t in thresholds], [show_rate(tail[t - 1]) for t in thresholds]]
-        label = " (extrapolated)" * bool(tree["extrapolated"])
+        label = " (extrapolated)" if tree["extrapolated"] else ""
         yield TextTable(f"TailPass@{len(tail)}{label}: at least t correct", rows)
     if "predictors" in tree:
         rows = [
@@ -90,7 +91,8 @@ def comparison_tables(scores: Scores) -> Iterator[TextTable]:
         title = "{first} less {second}, on {questions:,} questions".format(**one)
         basis = _resting_on(scores, [one["first"], one["second"]])
         yield TextTable(f"{title}, {tolerance}{basis}", _differences(one))
-    if rankings := scores.rankings:
+    rankings = scores.rankings
+    if rankings:
         strengths, abilities = rankings["bradley_terry"], rankings["rasch"]
         rows = [
             [name, show_number(strengths[name], "+z.2f"), show_number(abilities[name], "+z.2f")]
@@ -99,7 +101,8 @@ def comparison_tables(scores: Scores) -> Iterator[TextTable]:
         title = "Rankings in log-odds, on {questions:,} questions, {attempts:,} attempts of each"
         basis = _resting_on(scores, strengths)
         yield TextTable(title.format(**rankings) + basis, [["", "Bradley–Terry", "Rasch"], *rows])
-        if stability := rankings.get("stability"):
+        stability = rankings.get("stability")
+        if stability:
             taus = ["Kendall's τ", *(f"{tau:.2f}" for tau in stability.values())]
             title = "How well the ranking by accuracy from k attempts agrees with that from all"
             yield TextTable(title, [["", *(f"k = {k}" for k in stability)], taus])
@@ -119,7 +122,7 @@ def _headline(figures: Figures) -> str:
     return "; ".join(parts)
 
 
-def _shortfalls(tree: dict[str, Any]) -> list[str]:
+def _shortfalls(tree: FigureTree) -> list[str]:
     asked = tree["questions"] + tree.get("missing_questions", 0) + tree.get("unreadable_golds", 0)
     counts = tree | {"asked": asked, "unreadable": tree["unanswered"] - tree["truncated"]}
     return [words.format(**counts) for name, words in _SHORTFALLS.items() if counts.get(name)]
@@ -131,17 +134,20 @@ def _resting_on(scores: Scores, names: Iterable[str]) -> str:
     return "".join(f" ({name}: {'; '.join(parts)})" for name, parts in found.items() if parts)
 
 
-def _overview(tree: dict[str, Any]) -> Iterator[list[str]]:
+def _overview(tree: FigureTree) -> Iterator[list[str]]:
     yield ["Accuracy", show_rate(tree["accuracy"])]
-    if weighted := tree.get("task_weighted"):
+    weighted = tree.get("task_weighted")
+    if weighted:
         yield ["Accuracy, with weights for tasks", show_rate(weighted["accuracy"])]
         for name in (name for name in weighted["delivered_from_all"] if name != "first"):
             rate = weighted["delivered_from_all"][name]
             yield [f"{NAMES[name]}, with weights for tasks", show_rate(rate)]
-    if posterior := tree.get("posterior"):
+    posterior = tree.get("posterior")
+    if posterior:
         prior = "Posterior accuracy, prior Beta({:g}, {:g})".format(*posterior["prior"])
         yield [prior, show_rate(posterior["accuracy"])]
-        if greedy := posterior.get("greedy"):
+        greedy = posterior.get("greedy")
+        if greedy:
             title = (
                 f"The same, with greedy answers to {greedy['questions']:,} questions in the prior"
             )
@@ -161,7 +167,7 @@ def _overview(tree: dict[str, Any]) -> Iterator[list[str]]:
         yield ["Peak bytes", f"{tree['peak_bytes']:,}"]
 
 
-def _differences(comparison: dict[str, Any]) -> list[list[str]]:
+def _differences(comparison: FigureTree) -> list[list[str]]:
     """Accuracy, and the rest at the largest k that both sides have."""
     differences, first, second = (comparison[key] for key in ("differences", "first", "second"))
     ks = [int(key.rpartition("/")[2]) for key in differences if key.startswith("delivered/")]
@@ -179,13 +185,18 @@ def _differences(comparison: dict[str, Any]) -> list[list[str]]:
         rows.append(
             [name, show_rate(differences[key]["difference"], "+"), differences[key]["verdict"]]
         )
-    if posterior := comparison.get("posterior"):
+    posterior = comparison.get("posterior")
+    if posterior:
         chances = "better {better:.0%}, equivalent {equivalent:.0%}, worse {worse:.0%}"
         difference = show_rate(posterior["difference"], "+")
         rows.append(["Posterior accuracy", difference, chances.format(**posterior)])
     names = "Both correct", f"Only {first} correct", f"Only {second} correct", "Neither correct"
     cells = zip(names, comparison["outcomes"].values(), strict=True)
     return rows + [[name, show_rate(share), ""] for name, share in cells]
+
+
+def k_label(k: int, tree: FigureTree) -> str:
+    return f"k = {k} (extrapolated)" if k in tree["extrapolated"] else f"k = {k}"
 
 
 def show_rate(figure: Estimate | None, sign: str = "") -> str:

@@ -3,14 +3,19 @@
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from calm_jax.answers.banks.attempts import Attempts
-from calm_jax.answers.stats.figures import RETURNED, TASK_WEIGHTED, Figures
-from calm_jax.answers.stats.intervals import Estimate, average, decide, paired_difference
+from calm_jax.answers.stats.figures import RETURNED, TASK_WEIGHTED, Figures, Key
+from calm_jax.answers.stats.intervals import (
+    Estimate,
+    FigureTree,
+    average,
+    decide,
+    paired_difference,
+)
 from calm_jax.answers.stats.posterior import UNIFORM, posterior_difference
 from calm_jax.answers.stats.rankings import bradley_terry, rank_stability, rasch
 from calm_jax.answers.stats.weighting import question_weights
@@ -52,25 +57,24 @@ def shared_questions(systems: Sequence[Attempts]) -> list[np.ndarray]:
 
 def compare(
     first: Figures, second: Figures, places: Sequence[np.ndarray], settings: ScoreSettings
-) -> dict[str, Any]:
+) -> FigureTree:
     """`first` less `second`, where the questions at their `places` correspond."""
     ours, theirs = places
-    groups, differences = first.attempts.groups[ours], {}
-    for key in (key for key in first.rates if key in second.rates):
-        difference = paired_difference(first.rates[key][ours], second.rates[key][theirs], groups)
-        verdict = decide(difference, settings.tolerance)
-        differences["/".join(key)] = {"difference": difference, "verdict": verdict}
+    groups = first.attempts.groups[ours]
+
+    def differ(key: Key, weights: np.ndarray | None = None) -> FigureTree:
+        rates = first.rates[key][ours], second.rates[key][theirs]
+        difference = paired_difference(*rates, groups, weights=weights)
+        return {"difference": difference, "verdict": decide(difference, settings.tolerance)}
+
+    keys = [key for key in first.rates if key in second.rates]
+    differences = {"/".join(key): differ(key) for key in keys}
     if settings.task_weights is not None and first is not second:  # not for pairs of statements
         domains = (first.attempts.domains[place] for place in ours)
         weights = question_weights(domains, settings.task_weights)
-        for key in (k for k in first.rates if k in second.rates and k[0] in TASK_WEIGHTED):
-            rates = first.rates[key][ours], second.rates[key][theirs]
-            difference = paired_difference(*rates, groups, weights=weights)
-            verdict = decide(difference, settings.tolerance)
-            differences[f"task_weighted/{'/'.join(key)}"] = {
-                "difference": difference,
-                "verdict": verdict,
-            }
+        for key in keys:
+            if key[0] in TASK_WEIGHTED:
+                differences[f"task_weighted/{'/'.join(key)}"] = differ(key, weights)
     accuracies = first.rates["accuracy",][ours], second.rates["accuracy",][theirs]
     result = {
         "questions": len(ours),
@@ -90,7 +94,7 @@ def compare(
     return result
 
 
-def compare_statements(figures: Figures, settings: ScoreSettings) -> Iterator[dict[str, Any]]:
+def compare_statements(figures: Figures, settings: ScoreSettings) -> Iterator[FigureTree]:
     """Domain against domain, on the problems that are stated in both.
 
     Where a pair's questions have no domains, they are its sides 1 and 2, in the order of their ids.
@@ -102,12 +106,13 @@ def compare_statements(figures: Figures, settings: ScoreSettings) -> Iterator[di
             seen[pair] += 1
             sides[domain or f"side {seen[pair]}"].setdefault(pair, place)
     for first, second in choose_pairs(sorted(sides)):
-        if pairs := sorted(sides[first].keys() & sides[second].keys()):
+        pairs = sorted(sides[first].keys() & sides[second].keys())
+        if pairs:
             places = [np.array([sides[side][pair] for pair in pairs]) for side in (first, second)]
             yield {"first": first, "second": second, **compare(figures, figures, places, settings)}
 
 
-def rank_systems(systems: dict[str, Attempts]) -> dict[str, Any]:
+def rank_systems(systems: dict[str, Attempts]) -> FigureTree:
     """On the questions that all share, and as many of the first attempts as all of them have."""
     banks = list(systems.values())
     if not 2 <= len(banks) <= _MOST_RANKED or not all(one.independent for one in banks):

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from calm_jax.answers.banks.attempts import Attempts
 from calm_jax.answers.banks.columns import SIGNALS
+from calm_jax.answers.stats.intervals import FigureTree
 from calm_jax.answers.stats.learned import (
     FOLDS,
     auroc,
@@ -60,7 +61,7 @@ def deliver(attempts: Attempts, selector: Selector, k: int) -> np.ndarray:
 
 class Prediction(NamedTuple):
     chances: np.ndarray  # of each attempt's being correct
-    quality: dict[str, Any]
+    quality: FigureTree
 
 
 def features(attempts: Attempts) -> dict[str, np.ndarray]:

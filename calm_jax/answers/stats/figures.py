@@ -1,14 +1,13 @@
 """Everything that one system's attempts say."""
 
 import collections
-from typing import Any
 
 import numpy as np
 
 from calm_jax.answers.banks.attempts import Attempts
 from calm_jax.answers.stats.delivery import Prediction, deliver, find_selectors, predict
 from calm_jax.answers.stats.extrapolation import Extrapolation
-from calm_jax.answers.stats.intervals import Estimate, Z, average, percentile
+from calm_jax.answers.stats.intervals import Estimate, FigureTree, Z, average, percentile
 from calm_jax.answers.stats.posterior import UNIFORM, beta_posterior, dirichlet_posterior
 from calm_jax.answers.stats.subsets import benign_pass_at_k, geom_at_k, tail_pass_at_k
 from calm_jax.answers.stats.weighting import question_weights
@@ -63,7 +62,7 @@ class Figures:
         self.fewest, self.most = int(counts.min()), int(counts.max())
         usual = min(int(np.median(counts)), MAX_K)
         self.ks = sorted(set(settings.ks or [*(2**n for n in range(usual.bit_length())), usual]))
-        self.tree: dict[str, Any] = {
+        self.tree: FigureTree = {
             "questions": len(counts),
             "attempts": int(counts.sum()),
             "attempts_per_question": [self.fewest, self.most],
@@ -93,7 +92,7 @@ class Figures:
         if settings.task_weights is not None:
             self._add_task_weighted(question_weights(attempts.domains, settings.task_weights))
 
-    def _put(self, key: Key, figure: Any) -> None:
+    def _put(self, key: Key, figure: Estimate | list[Estimate] | FigureTree) -> None:
         branch = self.tree
         for name in key[:-1]:
             branch = branch.setdefault(name, {})
@@ -104,7 +103,7 @@ class Figures:
         self._put(key, average(rates, self.attempts.groups))
 
     def _add_subsets(self) -> None:
-        attempts, settings = self.attempts, self.settings
+        attempts = self.attempts
         counts = attempts.successes, attempts.counts
         for k in (k for k in self.ks if k <= self.fewest):
             profile = tail_pass_at_k(*counts, k)
@@ -114,32 +113,30 @@ class Figures:
             self._put(("tail_pass_at_k", str(k)), [average(t, attempts.groups) for t in profile.T])
             if attempts.benign is not None:
                 self._add(("benign_pass_at_k", str(k)), self._benign_pass(attempts.benign, k))
-        self.tree["extrapolated"] = beyond = [k for k in self.ks if k > self.fewest]
-        if not beyond:
-            return
-        model = Extrapolation(*counts, settings.prior, settings.seed)
+        beyond = [k for k in self.ks if k > self.fewest]
+        self.tree["extrapolated"] = beyond
+        if beyond:
+            self._add_extrapolated(beyond)
+
+    def _add_extrapolated(self, beyond: list[int]) -> None:
+        attempts, settings = self.attempts, self.settings
+        model = Extrapolation(attempts.successes, attempts.counts, settings.prior, settings.seed)
         self.tree["extrapolation_prior"] = list(model.prior)
         for k in beyond:
             tail, geom = model.estimates(k)
-            figures = {"pass_at_k": tail[0], "pass_hat_k": tail[-1], "geom_at_k": geom}
-            for name, figure in {**figures, "tail_pass_at_k": tail}.items():
-                self._put((name, str(k)), figure)
+            self._put(("pass_at_k", str(k)), tail[0])
+            self._put(("pass_hat_k", str(k)), tail[-1])
+            self._put(("geom_at_k", str(k)), geom)
+            self._put(("tail_pass_at_k", str(k)), tail)
         origin, caveat = "given" if settings.prior else "fitted", _ASSUMES_BETA
         if model.is_guess:
             origin, caveat = "guessed", f"{_GUESS} {caveat}"
+        short = np.sum(attempts.counts < beyond[-1])
         self.notes.append(
-            "For {}, k = {} is an extrapolation: {:,} of {:,} questions have fewer than {} "
-            "attempts, and are predicted from the {} prior Beta({:.3g}, {:.3g}). {}".format(
-                self.name,
-                ", ".join(map(str, beyond)),
-                np.sum(attempts.counts < beyond[-1]),
-                len(attempts.counts),
-                beyond[-1],
-                origin,
-                model.prior[0],
-                model.prior[1],
-                caveat,
-            )
+            f"For {self.name}, k = {', '.join(map(str, beyond))} is an extrapolation: {short:,} of "
+            f"{len(attempts.counts):,} questions have fewer than {beyond[-1]} attempts, and are "
+            f"predicted from the {origin} prior Beta({model.prior[0]:.3g}, {model.prior[1]:.3g}). "
+            + caveat
         )
 
     def _benign_pass(self, benign: np.ndarray, k: int) -> np.ndarray:
@@ -155,11 +152,9 @@ class Figures:
         return rates[attempts.starts]
 
     def _add_posteriors(self) -> None:
-        attempts, prior, rubric = (
-            self.attempts,
-            self.settings.prior or UNIFORM,
-            self.settings.rubric,
-        )
+        attempts = self.attempts
+        prior = self.settings.prior or UNIFORM
+        rubric = self.settings.rubric
         accuracy = beta_posterior(attempts.successes, attempts.counts, prior)
         self.tree["posterior"] = {"prior": list(prior), "accuracy": accuracy}
         names, outcome = self._outcomes()
@@ -192,7 +187,8 @@ class Figures:
         spellings = {name.casefold(): name for name in rubric or ()}
         names = [spellings.get(name.casefold(), name) for name in names]
         present = [names[code] for code in np.unique(codes)]
-        if rubric and (missing := [name for name in present if name not in rubric]):
+        missing = [name for name in present if rubric and name not in rubric]
+        if missing:
             raise InputError(f"`rubric` has no weight for {listed(missing)}. Give each one.")
         kinds = list(rubric) if rubric else sorted(names)
         places = {name: place for place, name in enumerate(kinds)}
@@ -236,10 +232,8 @@ class Figures:
         for name in "tokens", "seconds", "verifier_seconds":
             if name in attempts.numbers:
                 known = ~np.isnan(attempts.numbers[name])
-                costs, groups = (
-                    attempts.numbers[name][known],
-                    attempts.spread(attempts.groups)[known],
-                )
+                costs = attempts.numbers[name][known]
+                groups = attempts.spread(attempts.groups)[known]
                 mean = costs.mean()
                 reach = Z * np.linalg.norm(np.bincount(groups, costs - mean)) / len(costs)
                 self._put(

@@ -1,12 +1,12 @@
 """A posterior whose prior has seen each question's greedy answer."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from calm_jax.answers.banks.attempts import Attempts
 from calm_jax.answers.stats.comparison import shared_questions
+from calm_jax.answers.stats.intervals import FigureTree
 from calm_jax.answers.stats.posterior import Prior, beta_posterior
 from calm_jax.errors import InputError
 from calm_jax.text.cells import listed
@@ -14,7 +14,7 @@ from calm_jax.text.cells import listed
 
 def greedy_posterior(
     name: str, attempts: Attempts, greedy: Mapping[str, Attempts], prior: Prior
-) -> dict[str, Any]:
+) -> FigureTree:
     """A greedy answer counts as one more attempt, however often it was repeated."""
     if name not in greedy and len(greedy) > 1:
         raise InputError(
@@ -33,7 +33,8 @@ def greedy_posterior(
 
 def disagreements(greedy: Mapping[str, Attempts]) -> Iterator[str]:
     for name, one in greedy.items():
-        if mixed := np.count_nonzero(one.successes % one.counts):
+        mixed = np.count_nonzero(one.successes % one.counts)
+        if mixed:
             yield (
                 f"{name} may not be greedy: at {mixed:,} of {len(one.ids):,} questions some of its "
                 "answers are right and some wrong. The prior takes the first."

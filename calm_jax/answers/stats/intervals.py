@@ -3,7 +3,7 @@
 The unit is the question, or a group of related ones, since attempts at one question are alike.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,11 @@ class Estimate(NamedTuple):
     @classmethod
     def spanning(cls, value: float, *bounds: float) -> "Estimate":
         return cls(float(value), float(min(value, *bounds)), float(max(value, *bounds)))
+
+
+# Figures under their JSON keys. Which keys there are depends on a bank's columns. Its leaves are
+# `Estimate`s, counts and names.
+FigureTree = dict[str, Any]
 
 
 def average(

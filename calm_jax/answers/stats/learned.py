@@ -1,13 +1,12 @@
 """Predicts which attempts are correct from runtime signals, for questions it was not fitted on."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from calm_jax.answers.stats.intervals import Estimate, Z, average
+from calm_jax.answers.stats.intervals import Estimate, FigureTree, Z, average
 from calm_jax.errors import InputError
 
 FOLDS = 5
@@ -33,7 +32,8 @@ def held_out_splits(
     folds = np.array(sides)
     for cell in np.ndindex(*(folds.max(1) + 1)):
         same = folds == np.array(cell)[:, None]
-        if (test := same.all(0)).any():
+        test = same.all(0)
+        if test.any():
             yield ~same.any(0), test
 
 
@@ -91,7 +91,7 @@ def auroc(scores: ArrayLike, correct: ArrayLike, questions: ArrayLike) -> Estima
     return Estimate.spanning(value, *special.expit(special.logit(centre) + np.r_[-reach, reach]))
 
 
-def calibration(chances: np.ndarray, correct: np.ndarray, questions: np.ndarray) -> dict[str, Any]:
+def calibration(chances: np.ndarray, correct: np.ndarray, questions: np.ndarray) -> FigureTree:
     """The mean squared error, and in ten bins the predicted and the observed accuracy."""
     place = np.minimum((chances * _BINS).astype(int), _BINS - 1)
     bins = [

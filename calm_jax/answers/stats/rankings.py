@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,7 @@ from calm_jax.answers.stats.intervals import Estimate, Z
 from calm_jax.errors import InputError
 
 _SUBSETS = 256
+_Fit = TypeVar("_Fit")
 
 
 def bradley_terry(correct: ArrayLike, groups: ArrayLike | None = None) -> list[Estimate]:
@@ -72,9 +73,10 @@ def rank_stability(correct: ArrayLike, k: int, *, seed: int = 0) -> float:
     from scorio.utils import compare_rankings  # slow to import
 
     totals, rng = _verdicts(correct).sum(1, dtype=int), np.random.default_rng(seed)
-    if not 1 <= k <= (attempts := totals.shape[1]):
+    attempts = totals.shape[1]
+    if not 1 <= k <= attempts:
         raise InputError(f"k must be from 1 to the {attempts} attempts, not {k}.")
-    subsets: Iterable[Any] = itertools.combinations(range(attempts), k)
+    subsets: Iterable[Iterable[int]] = itertools.combinations(range(attempts), k)
     if math.comb(attempts, k) > _SUBSETS:
         subsets = (rng.choice(attempts, k, replace=False) for _ in range(_SUBSETS))
     whole, parts = totals.sum(1), (totals[:, list(subset)].sum(1) for subset in subsets)
@@ -85,7 +87,7 @@ def rank_stability(correct: ArrayLike, k: int, *, seed: int = 0) -> float:
     return float(np.mean(taus))
 
 
-def _fit(fit: Callable[..., Any], correct: np.ndarray, **options: bool) -> Any:
+def _fit(fit: Callable[..., _Fit], correct: np.ndarray, **options: bool) -> _Fit:
     """scorio raises when rounding stalls its line search, which a nudge to the prior gets past."""
     for nudge in range(8):
         with contextlib.suppress(RuntimeError):

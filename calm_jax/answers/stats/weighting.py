@@ -16,7 +16,8 @@ def require_weighable(weights: Mapping[str, float], systems: Mapping[str, Attemp
     known = {_task(domain) for one in systems.values() for domain in one.domains}
     if known == {_task("")}:
         raise InputError("`task_weights` needs a 'domain' column that names each question's task.")
-    if unknown := [name for name in weights if _task(name) not in known]:
+    unknown = [name for name in weights if _task(name) not in known]
+    if unknown:
         raise InputError(
             f"`task_weights` names {listed(unknown)}, and the domains are {listed(sorted(known))}."
         )
@@ -25,12 +26,14 @@ def require_weighable(weights: Mapping[str, float], systems: Mapping[str, Attemp
     for name, one in systems.items():
         tasks = [*map(_task, one.domains)]
         for question, task in zip(one.ids, tasks, strict=True):
-            if (other := seen.setdefault(question, task)) != task:
+            other = seen.setdefault(question, task)
+            if other != task:
                 raise InputError(
                     f"`task_weights` needs one domain for each question, and {question} has "
                     f"{task} in {name} but {other} elsewhere."
                 )
-        if missing := sorted(known.difference(tasks)):
+        missing = sorted(known.difference(tasks))
+        if missing:
             raise InputError(
                 f"`task_weights` needs every domain in every system, and {name} lacks "
                 f"{listed(missing)}."

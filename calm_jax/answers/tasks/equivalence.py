@@ -15,8 +15,8 @@ import subprocess
 import sys
 import threading
 from fractions import Fraction
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.answers.tasks.formulas import for_parser, look_alike
 from calm_jax.answers.tasks.numbers import as_number, undressed
 from calm_jax.answers.tasks.units import Quantity, split_unit
@@ -134,20 +134,26 @@ def _with_point(text: str) -> str | None:
     return as_number(text) or (as_number(text.replace(",", ".")) if is_decimal else None)
 
 
+def _next_line(process: subprocess.Popen[str]) -> str:
+    assert process.stdout
+    return process.stdout.readline()
+
+
 class _Worker:
-    _process: Any
+    _process: subprocess.Popen[str] | None
 
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
         atexit.register(self._stop)
 
-    def ask(self, *request: str | float) -> Any:
+    def ask(self, *request: str | float) -> Json:
         with self._lock:
             try:
                 process = self._process or self._start()
                 print(json.dumps(request), file=process.stdin, flush=True)
-                if reply := process.stdout.readline():
+                reply = _next_line(process)
+                if reply:
                     return json.loads(reply)
             except BaseException:  # such as Ctrl-C, after which the next reply would be this one's
                 self._stop()
@@ -155,17 +161,24 @@ class _Worker:
             self._stop()
             return None
 
-    def _start(self) -> Any:
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    def _start(self) -> subprocess.Popen[str]:
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         command = [sys.executable, "-P", str(_SCRIPT)]
-        self._process = subprocess.Popen(command, env=os.environ | paths, process_group=0, **pipes)
-        if not self._process.stdout.readline():
+        self._process = subprocess.Popen(
+            command,
+            env=os.environ | paths,
+            process_group=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        if not _next_line(self._process):
             raise RuntimeError("Math-Verify does not start. Reinstall math-verify.")
         return self._process
 
     def _stop(self) -> None:
-        if process := self._process:
+        process = self._process
+        if process:
             self._process = None
             process.kill()
             process.communicate()

@@ -12,7 +12,7 @@ import signal
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import latex2sympy2_extended
 import math_verify
@@ -22,6 +22,9 @@ from math_verify import grader
 from sympy.core.evalf import PrecisionExhausted
 from sympy.core.function import AppliedUndef
 from sympy.functions.elementary.hyperbolic import HyperbolicFunction
+
+if TYPE_CHECKING:
+    import pint
 
 SECONDS = 5  # of processor time, for one request
 BYTES = 2**30
@@ -287,14 +290,14 @@ def _number_for(name: object) -> sympy.Rational:
 
 
 @functools.cache
-def _registry() -> Any:
+def _registry() -> "pint.UnitRegistry":
     import pint  # slow to load, and few answers need it
 
     return pint.UnitRegistry()
 
 
 @functools.lru_cache(2**10)
-def _unit(text: str) -> Any:
+def _unit(text: str) -> "pint.Unit | None":
     try:
         return _registry().parse_units(text)
     except ImportError:

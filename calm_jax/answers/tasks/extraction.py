@@ -57,7 +57,8 @@ def find_number(text: str, or_expression: bool = False) -> str | None:
     With `or_expression`, a box or a formula that holds more than a number is returned as it is.
     """
     steps, _, last = text.rpartition("#### ")
-    if WHOLE.fullmatch(last := last.strip()) and not _MAY_CHANGE_THE_READING.search(steps):
+    last = last.strip()
+    if WHOLE.fullmatch(last) and not _MAY_CHANGE_THE_READING.search(steps):
         return last  # the usual case, for which the rest would take twice as long
     text, declared = read_reply(with_plain_thousands(text))
     for said, boxed, *_ in _trusting_boxes(declared):
@@ -78,9 +79,8 @@ def find_number(text: str, or_expression: bool = False) -> str | None:
             is_list = " or " in sentence and sentence.count("=") > 1  # as in x = 2 or x = 3
             return None if is_list else first_number(sentence.rpartition("=")[2])
     text = _ROUNDING.sub("", text.lower()) if "decimal" in text else text.lower()
-    if "**" in text and len(bold := _BOLD_NUMBER.findall(text.rstrip().rpartition("\n")[2])) == 1:
-        return last_number(bold[0])
-    return last_number(text)
+    bold = _BOLD_NUMBER.findall(text.rstrip().rpartition("\n")[2]) if "**" in text else ()
+    return last_number(bold[0] if len(bold) == 1 else text)
 
 
 def find_expression(text: str) -> str | None:

@@ -32,7 +32,8 @@ def as_requested(question: Question, answer: str) -> str:
 
 def read_template(name: PathLike, encoding: str) -> str:
     """Without the line end that an editor adds."""
-    if not is_file(path := as_path(name)) or stamp(path)[0] > _LONGEST:
+    path = as_path(name)
+    if not is_file(path) or stamp(path)[0] > _LONGEST:
         raise InputError(f"`template` is a text file of at most 1 MiB, and {path} is not.")
     with naming_faults(path, encoding), open_text(path, encoding) as file:
         template = file.read().removesuffix("\n")

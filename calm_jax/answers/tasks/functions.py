@@ -23,19 +23,20 @@ def open_function(name: str) -> Callable[..., Any]:
     is_file = source.endswith(".py")
     source = os.path.expanduser(source)
     # As for `python FILE.py` and `python -m module`, its neighbours can be imported.
-    if (folder := os.path.abspath(os.path.dirname(source) if is_file else "")) not in sys.path:
+    folder = os.path.abspath(os.path.dirname(source) if is_file else "")
+    if folder not in sys.path:
         sys.path.append(folder)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     except Exception as error:  # a user's code can raise anything
         raise InputError(f"Cannot load {source}: {type(error).__name__}: {error}") from error
-    function: Any = names.get(attribute)
+    function = names.get(attribute)
     if not callable(function):
         raise InputError(f"{source} has no function {attribute!r}. Check the name.")
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> object:
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 return function(*arguments)

@@ -96,7 +96,8 @@ def generate_questions(name: str, seed: int) -> Iterator[Question]:
     rng, seen = random.Random(f"{name}/{seed}"), set[tuple[str, ...]]()
     while True:
         statements, gold, solution = GENERATORS[name].draw(rng)
-        if (texts := tuple(statements.values())) in seen:
+        texts = tuple(statements.values())
+        if texts in seen:
             continue
         problem = f"{name}-{seed}-{len(seen)}"
         seen.add(texts)

@@ -4,8 +4,9 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from calm_jax._util.types import Json
 from calm_jax.answers.tasks import extraction
 from calm_jax.answers.tasks.choices import find_choice, find_choices
 from calm_jax.answers.tasks.numbers import LATEX_TEXT, WHOLE, as_number
@@ -102,7 +103,7 @@ def golds(gold: Gold) -> tuple[str, ...]:
     return (gold,) if isinstance(gold, str) else gold
 
 
-def as_gold(cell: Any) -> Gold:
+def as_gold(cell: Json) -> Gold:
     """A list holds several right answers."""
     if isinstance(cell, dict) or (isinstance(cell, list) and {*map(type, cell)} & {list, dict}):
         raise InputError(
@@ -115,7 +116,7 @@ def as_gold(cell: Any) -> Gold:
     return golds if len(golds) > 1 else "".join(golds)
 
 
-def as_one_answer(cell: Any) -> str | None:
+def as_one_answer(cell: Json) -> str | None:
     """A list of numbers or of letters, whose entries may be wanted together, as one text."""
     if not isinstance(cell, list) or len(cell) < 2:
         return None
@@ -126,7 +127,7 @@ def as_one_answer(cell: Any) -> str | None:
     return ",".join(letters) if are_letters else None
 
 
-def both_spellings(entries: list[Any]) -> str:
+def both_spellings(entries: list[Json]) -> str:
     """Advice for a list that `as_one_answer` takes, and whose meaning is in doubt."""
     alternatives = [f"({one})" if isinstance(one, str) else label(one) for one in entries[:10]]
     return (

@@ -188,14 +188,15 @@ def _value(found: re.Match[str] | None) -> str | None:
 def _lowest_terms(*groups: str | None) -> str | None:
     part = dict(zip(_NUMBER.groupindex, groups, strict=True))
     above, below = part["above"] or part["parts"], part["below"] or part["of"]
-    if short := part["short"]:
-        above, below = short[0], short[1]
+    if part["short"]:
+        above, below = part["short"][0], part["short"][1]
     if part["plain"]:
         exponent = int((part["exponent"] or part["power"] or "0").strip("{}()"))
         if abs(exponent) >= 1000:
             return None
         above, below = f"{part['plain'].replace(',', '')}e{exponent}", part["divisor"]
-    if not (divisor := Fraction(Decimal(below or 1))):
+    divisor = Fraction(Decimal(below or 1))
+    if not divisor:
         return None
     value = int(part["whole"] or part["units"] or 0) + Fraction(Decimal(above or 0)) / divisor
     value *= _SCALES.get(part["scale"] or "", 1) * (-1 if part["minus"] else 1)

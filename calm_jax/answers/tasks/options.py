@@ -3,8 +3,8 @@
 import itertools
 import re
 import string
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 from calm_jax.text.cells import label
 from calm_jax.text.columns import Row
@@ -35,7 +35,7 @@ def read_choices(row: Row) -> Choices:
     return {label(name).upper(): label(text) for name, text in pairs}
 
 
-def _in_columns(row: Row) -> list[tuple[str, Any]]:
+def _in_columns(row: Row) -> list[tuple[str, Json]]:
     """Columns such as A, "Option A" or choice_1."""
     cells = {letter: row[letter] for letter in itertools.takewhile(row.__contains__, LETTERS)}
     if len(cells) < 2:
@@ -49,7 +49,7 @@ def _in_columns(row: Row) -> list[tuple[str, Any]]:
     return pairs
 
 
-def readings(gold: Any, choices: Choices) -> Readings:
+def readings(gold: object, choices: Choices) -> Readings:
     letters, said = LETTERS[: len(choices)], label(gold)
     by_name = dict(zip(choices, letters, strict=True))
     found = {}
@@ -72,7 +72,7 @@ def readings(gold: Any, choices: Choices) -> Readings:
     return found
 
 
-def chosen_letter(gold: Any, found: Readings, usual: set[str]) -> str:
+def chosen_letter(gold: object, found: Readings, usual: set[str]) -> str:
     """`usual` has the ways in which every gold of the file can be read."""
     fitting = {way: letter for way, letter in found.items() if way in usual} or found
     if len(set(fitting.values())) > 1:

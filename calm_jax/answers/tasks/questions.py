@@ -3,9 +3,10 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from calm_jax._util.paths import Path
+from calm_jax._util.types import Json
 from calm_jax.answers.tasks.golds import (
     Gold,
     UnreadableGold,
@@ -115,7 +116,7 @@ def _require_columns(row: Row) -> None:
             )
 
 
-def _named_choices(row: Row) -> list[tuple[Any, Readings]]:
+def _named_choices(row: Row) -> list[tuple[Json, Readings]]:
     choices = read_choices(row)
     named = row["gold"] if isinstance(row["gold"], list) else [row["gold"]]
     return [(gold, readings(gold, choices)) for gold in named if choices]
@@ -183,7 +184,7 @@ def _text(row: Row, columns: Columns) -> str:
     return "\n\n".join(filter(None, [*(x for x in parts if x not in question), question]))
 
 
-def _paragraphs(cell: Any, column: str) -> str:
+def _paragraphs(cell: object, column: str) -> str:
     entries = cell if isinstance(cell, list) else [cell]
     if any(isinstance(entry, list | dict) for entry in entries):
         raise InputError(

@@ -92,9 +92,11 @@ class Declared(NamedTuple):
 def read_reply(text: str) -> tuple[str, list[Declared]]:
     """The reply, which is empty if the thinking never closed, and its answers, the last first."""
     text = "\n" + (after_thinking(text) or "").strip()
-    if len(lowered := text.lower()) != len(text):  # the two must share their places
+    lowered = text.lower()
+    if len(lowered) != len(text):  # the two must share their places
         text = lowered
-    if "<" in text and (tags := list(_TAGGED.finditer(lowered))):
+    tags = list(_TAGGED.finditer(lowered)) if "<" in text else ()
+    if tags:
         end = _TAG_END.search(lowered, tags[-1].end())
         content = text[tags[-1].end() : end.start() if end else None]
         return _wholly_an_answer(content)
@@ -143,7 +145,8 @@ def _untagged(text: str, lowered: str | None = None) -> tuple[str, list[Declared
     if ":" in text or "：" in text:
         lowered = lowered[: _next_question(lowered)]
     found = _declarations(lowered)
-    if len(found) > 1 and (another := _UNLABELLED_QUESTION.search(lowered, found[0].end())):
+    another = _UNLABELLED_QUESTION.search(lowered, found[0].end()) if len(found) > 1 else None
+    if another:
         lowered = lowered[: another.start()]
         found = [match for match in found if match.start() < another.start()]
     return text[: len(lowered)], _spelt_out(text, found)[::-1]
@@ -189,7 +192,8 @@ def _in_words(said: str, match: re.Match[str], last_box: re.Match[str] | None) -
 def _next_question(text: str) -> int | None:
     """Where the model goes on to a question of its own. It may first restate the one it got."""
     labels = _LABELLED_QUESTION.finditer(text)
-    if (label := next(labels, None)) and _restates(label):
+    label = next(labels, None)
+    if label and _restates(label):
         label = next(labels, None)
     return label.start() if label else None
 
@@ -216,7 +220,8 @@ def _declarations(text: str) -> list[re.Match[str]]:
         found += boxes
         if retraction:
             found += _CORRECTED.finditer(text, max(retraction.start(), text.rfind("\n")))
-    if "####" in text and (mark := _closing_mark(text, found)):
+    mark = _closing_mark(text, found) if "####" in text else None
+    if mark:
         found = [*(match for match in found if match.start() < mark.start()), mark]
     return sorted(found, key=re.Match.start) if len(found) > 1 else found
 

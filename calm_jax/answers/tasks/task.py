@@ -5,10 +5,11 @@ import functools
 import itertools
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from calm_jax._store.digests import digest_of, json_digest
 from calm_jax._util.paths import PathLike, as_path, is_file
+from calm_jax._util.types import JsonObject
 from calm_jax.answers.tasks import frames
 from calm_jax.answers.tasks.datasets import DATASETS, Dataset, dataset_name
 from calm_jax.answers.tasks.generated import GENERATORS, generate_questions
@@ -39,7 +40,7 @@ class Task:
     style: str
     grader: str | None  # in place of each question's own
 
-    # A study's folders are named after the repr, so what came later stays out of it.
+    # Stored studies may be named after the repr, which these are no part of.
     template: str | None = dataclasses.field(default=None, repr=False)
     own_stop: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     for_chat: bool = dataclasses.field(default=False, repr=False)
@@ -52,12 +53,12 @@ class Task:
 
     def completion(self, question: Question) -> str:
         """The ideal reply to `prompt(question)`."""
-        answer, has_steps = golds(question.gold)[0], self.style == "steps"
+        answer = golds(question.gold)[0]
+        has_steps = self.style == "steps"
         if self.asks_for_form:
-            return (
-                f"\n{question.solution}" * has_steps + f"\n{frames.as_requested(question, answer)}"
-            )
-        return f" {question.solution}\n####" * has_steps + f" {answer}"
+            ending = f"\n{frames.as_requested(question, answer)}"
+            return f"\n{question.solution}{ending}" if has_steps else ending
+        return f" {question.solution}\n#### {answer}" if has_steps else f" {answer}"
 
     @property
     def _is_one_line(self) -> bool:
@@ -82,23 +83,18 @@ class Task:
         return 2048 if self.for_chat or self.asks_for_form or self.template else 256
 
     @property
-    def later_settings(self) -> dict[str, Any]:
-        """Those that the first release lacked, where they are in use."""
-        template = self.template and digest_of(self.template, 12)
-        later = {"template": template, "stop": self.own_stop, "for_chat": self.for_chat}
-        return {key: value for key, value in later.items() if value}
-
-    @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         """What a bank must keep to. The number of questions is not among it, and so can grow."""
         shots = [(shot.text, self.completion(shot)) for shot in self.examples]
+        template = self.template and digest_of(self.template, 12)
+        optional = {"template": template, "stop": self.own_stop, "for_chat": self.for_chat}
         return {
             "task": self.name,
             "style": self.style,
             "shots": len(self.examples),
             "examples": json_digest(shots, 12),
             "grader": self.grader,
-            **self.later_settings,
+            **{key: value for key, value in optional.items() if value},
         }
 
     def grade(self, question: Question, text: str) -> Grade:
@@ -121,7 +117,8 @@ class Task:
         if self.asks_for_form:
             lead = "" if self.for_chat else "Question: "
             return f"{lead}{question.text}\n\n{frames.request(question, self.style == 'steps')}"
-        return f"Question: {question.text}\nAnswer:" + f" {_THINK}" * (self.style == "steps")
+        plain = f"Question: {question.text}\nAnswer:"
+        return f"{plain} {_THINK}" if self.style == "steps" else plain
 
 
 def open_task(

@@ -28,7 +28,8 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
     task, run = named.groups() if named else ("", "")
     filters: dict[str, None] = {}
     for record in records:
-        filters[name := label(record.get("filter"))] = None
+        name = label(record.get("filter"))
+        filters[name] = None
         if name == (file.options.filter or next(iter(filters))):
             question = f"{task}-{label(record.get('doc_id'))}".removeprefix("-")
             common = {"system": system, "question_id": question, "domain": task}

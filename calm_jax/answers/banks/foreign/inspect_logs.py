@@ -6,8 +6,8 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.answers.banks.columns import LOST
 from calm_jax.answers.banks.foreign.metrics import (
     OF_LENGTH,
@@ -83,7 +83,7 @@ def _open_archive(file: BankFile) -> Iterator[tuple[Row, Iterator[Row]]]:
     with naming_faults(file.path, "utf-8"), file.path.open("rb") as raw:
         archive = zipfile.ZipFile(raw)
 
-        def read(name: str) -> Any:
+        def read(name: str) -> Json:
             if archive.getinfo(name).file_size > MAX_RECORD:
                 raise InputError(f"{file.path}: {name} exceeds the limit of {MAX_RECORD:,} bytes.")
             return json.loads(archive.read(name))
@@ -100,7 +100,8 @@ def _open_archive(file: BankFile) -> Iterator[tuple[Row, Iterator[Row]]]:
 
 
 def _rows(log: Row, samples: Iterable[Row], file: BankFile) -> Iterator[Row]:
-    if (status := log.get("status", "started")) != "success":
+    status = log.get("status", "started")
+    if status != "success":
         file.notes.add(f"{file.path} has the status {status!r}, so it may lack some samples.")
     for number, sample in enumerate(samples, 1):
         file.line = number
@@ -113,11 +114,11 @@ def _rows(log: Row, samples: Iterable[Row], file: BankFile) -> Iterator[Row]:
 
 
 def _row(log: Row, sample: Row, file: BankFile) -> Row:
-    def text_of(content: Any) -> str:
+    def text_of(content: Json) -> str:
         if isinstance(content, list):  # reasoning and images are parts of other types
             return "\n".join(text_of(part["text"]) for part in content if part["type"] == "text")
-        attached = sample.get("attachments") or {}
-        return attached.get(content.removeprefix("attachment://"), content)
+        attached: dict[str, str] = sample.get("attachments") or {}
+        return attached.get(content.removeprefix("attachment://"), str(content))
 
     task, model = log["eval"]["task"], log["eval"]["model"]
     system = f"{model} ({file.sampling})" if file.sampling else model
@@ -145,7 +146,7 @@ def _row(log: Row, sample: Row, file: BankFile) -> Row:
     return row
 
 
-def _gold(target: Any, scores: Row) -> Any:
+def _gold(target: Json, scores: Row) -> Json:
     """The scorer `choice` wants all the letters of a target. The others take any of a list."""
     if not target or not any(map(_CHOICE_SCORER.fullmatch, scores)):
         return target
@@ -160,7 +161,8 @@ def _judgement(scores: Row, text: str, file: BankFile) -> Row:
         metrics |= {
             f"{name}.{key}".rstrip("."): (x, score.get("answer")) for key, x in parts.items()
         }
-    value, answer = metrics[name := chosen_metric({n: x[0] for n, x in metrics.items()}, file)]
+    name = chosen_metric({key: value for key, (value, _) in metrics.items()}, file)
+    value, answer = metrics[name]
     if value != value or value is None:  # Inspect writes NaN
         file.remark("a sample that has no score, and left out")
         return {LOST: True}

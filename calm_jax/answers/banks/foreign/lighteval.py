@@ -4,10 +4,10 @@ import ast
 import collections
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from calm_jax._store.digests import digest_of
 from calm_jax._util.paths import absolute
+from calm_jax._util.types import Json
 from calm_jax.answers.banks.foreign.metrics import scored_attempts
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
@@ -45,7 +45,7 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
         yield from scored_attempts(common | {"gold": texts and gold}, texts, metrics, run, file)
 
 
-def _fields(record: Row) -> tuple[str, Any, list[Any], list[Any], Row]:
+def _fields(record: Row) -> tuple[str, Json, list[Json], list[Json], Row]:
     if "doc" in record:
         doc, response = record["doc"], record["model_response"]
         chosen = [
@@ -67,7 +67,7 @@ def _fields(record: Row) -> tuple[str, Any, list[Any], list[Any], Row]:
     return record["example"], record.get("full_prompt"), gold, texts, {**metrics}
 
 
-def _entries(cell: Any) -> list[Any]:
+def _entries(cell: Json) -> list[Json]:
     return cell if isinstance(cell, list) else [] if cell is None else [cell]
 
 

@@ -1,8 +1,7 @@
 """The verdicts of tools that give a question one value for each of several metrics."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.answers.tasks.golds import Gold, UnreadableGold, as_gold
@@ -18,7 +17,7 @@ OF_SAMPLING = "temperature", "top_p", "top_k", "reasoning_effort"
 OF_LENGTH = "max_gen_toks", "max_tokens"
 
 
-def chosen_metric(metrics: Mapping[str, Any], file: BankFile) -> str:
+def chosen_metric(metrics: Row, file: BankFile) -> str:
     name = file.options.metric or next(iter(metrics), "")
     if name not in metrics:
         raise InputError(f"There is no metric {name!r}. Give `metric` one of {listed(metrics)}.")
@@ -28,13 +27,13 @@ def chosen_metric(metrics: Mapping[str, Any], file: BankFile) -> str:
     return name
 
 
-def sampling_settings(options: Mapping[str, Any]) -> str:
+def sampling_settings(options: Row) -> str:
     """Runs that differ in these are no repeats of one system."""
     return repr([options.get(key) for key in (*OF_SAMPLING, *OF_LENGTH)])
 
 
 def scored_attempts(
-    common: Row, texts: list[str], metrics: Mapping[str, Any], run: str, file: BankFile
+    common: Row, texts: list[str], metrics: Row, run: str, file: BankFile
 ) -> Iterator[Row]:
     """One attempt has the metric as its verdict. Several have none each, and so are graded here."""
     name, gold = chosen_metric(metrics, file), as_gold(common.get("gold"))

@@ -1,8 +1,8 @@
 """The output of OpenAI's batch API and of vLLM's, and the response objects inside it."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from calm_jax._util.types import Json
 from calm_jax.answers.banks.columns import LOST
 from calm_jax.answers.banks.source import BankFile
 from calm_jax.errors import InputError
@@ -17,8 +17,9 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
     system, failed = file.system, []
     for record in records:
         response = record.get("response")
-        body: Any = response.get("body") if isinstance(response, dict) else None
-        if record.get("error") or not (found := replies(body)):
+        body: Json = response.get("body") if isinstance(response, dict) else None
+        found = replies(body)
+        if record.get("error") or not found:
             file.remark("a request that failed, and left out")
             failed.append(record.get("custom_id"))
             continue
@@ -40,7 +41,7 @@ def rows(records: Iterator[Row], file: BankFile) -> Iterator[Row]:
     yield from ({"system": system, "question_id": name, LOST: True} for name in failed)
 
 
-def replies(body: Any) -> list[Row]:
+def replies(body: Json) -> list[Row]:
     """The attempts in a completion, a chat completion or a response. Anything else has none."""
     match body:
         case {"choices": [_, *_] as choices} if all(isinstance(one, dict) for one in choices):
@@ -48,10 +49,12 @@ def replies(body: Any) -> list[Row]:
         case {"object": "response", "output": [*items], "status": "completed" | "incomplete"}:
             messages = (x for x in items if isinstance(x, dict) and x.get("type") == "message")
             text = "".join(text_of(message.get("content")) for message in messages)
-            found = [{"text": text, "finish_reason": "length" * (body["status"] == "incomplete")}]
+            reason = "length" if body["status"] == "incomplete" else ""
+            found = [{"text": text, "finish_reason": reason}]
         case _:
             return []
-    if len(found) == 1 and isinstance(usage := body.get("usage"), dict):
+    usage = body.get("usage")
+    if len(found) == 1 and isinstance(usage, dict):
         found[0]["tokens"] = usage.get("completion_tokens", usage.get("output_tokens"))
     return found
 
@@ -61,7 +64,7 @@ def _text(choice: Row) -> str:
     return text_of(message.get("content") if isinstance(message, dict) else choice.get("text"))
 
 
-def text_of(content: Any) -> str:
+def text_of(content: object) -> str:
     if isinstance(content, list):
         return "".join(text_of(part.get("text")) for part in content if isinstance(part, dict))
     return content if isinstance(content, str) else ""

@@ -16,7 +16,8 @@ MAX_BYTES = 2**27  # of all arrays, unpacked
 
 def rows(file: BankFile) -> Iterator[Row]:
     arrays = _arrays(file)
-    if (wanted := file.options.filter) and wanted not in arrays:
+    wanted = file.options.filter
+    if wanted and wanted not in arrays:
         raise InputError(f"{file.path} has the arrays {listed(arrays)}. Give `filter` one of them.")
     arrays = {wanted: arrays[wanted]} if wanted else _without_joins(arrays, file)
     if len({len(array) for array in arrays.values()}) > 1:
