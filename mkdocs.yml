@@ -4,18 +4,23 @@ use_directory_urls: false  # so that it opens from the disk
 theme: {name: material, font: false}
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+exclude_docs: hooks/
+hooks: [docs/hooks/commands.py]
 plugins:
   - mkdocstrings:
       handlers:
         python:
           options:
             docstring_options: {warnings: false}
+            extensions: [docs/hooks/declared.py]
             members_order: __all__
+            separate_signature: true
             show_root_heading: true
             show_source: false
 nav:
   - index.md
   - Guide:
+      - guide/how-it-works.md
       - guide/start.md
       - guide/accelerators.md
       - guide/real-model.md
@@ -39,9 +44,11 @@ nav:
       - reference/banks.md
       - reference/scoring.md
       - reference/studies.md
+      - reference/commands.md
       - reference/api.md
       - reference/kernels.md
       - reference/architecture.md
+      - reference/glossary.md
   - Results:
       - results/speed.md
       - results/quality.md
