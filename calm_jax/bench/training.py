@@ -11,10 +11,10 @@ from calm_jax._util.results import result
 from calm_jax.bench.models import random_weights
 from calm_jax.bench.roofline import Work
 from calm_jax.bench.workload import Speed, Timings, Workload, measure, timings
-from calm_jax.core.chips import peak_flops
 from calm_jax.core.mesh import as_mesh
 from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.io.stored import abstract_model
+from calm_jax.plan.chips import peak_flops
 from calm_jax.plan.memory import compiled_bytes
 from calm_jax.settings.base import called_with
 from calm_jax.settings.bench import TrainingBench
