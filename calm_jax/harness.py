@@ -17,17 +17,20 @@ from calm_jax._util.progress import progress
 from calm_jax.cache import CacheFormat
 from calm_jax.core.types import exact_products
 from calm_jax.decode.generate import continue_prompts
-from calm_jax.decode.prompts import Prompts
+from calm_jax.decode.prompts import Ending, Prompts
 from calm_jax.decode.sampler import Sampler
+from calm_jax.decode.signals import Observer
 from calm_jax.errors import InputError
 from calm_jax.io.load import load
 from calm_jax.kernels import vocabulary
 from calm_jax.models.base import branches, computes_in, into_blocks
+from calm_jax.settings.sampling import Distribution
 from calm_jax.text.thinking import after_thinking
 
 __all__ = ["HarnessModel"]
 
 _SHORTEST = 32  # tokens, to which a request is padded
+_CUTS = "top_k", "top_p", "min_p"
 # Settings of other engines, at the values at which they do nothing.
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "n", "typical_p"), 1),
@@ -201,14 +204,13 @@ class HarnessModel(TemplateLM):
                     f"The task asks for {limit:,} new tokens, which leaves no room for a prompt "
                     f"in a context of {self.max_length:,}. Lower max_gen_toks in gen_kwargs."
                 )
+            encoded = [self.tok_encode(requests[index].args[0]) for index in indices]
             prompts = Prompts(
                 self._model,
                 self._tokenizer,
-                [self.tok_encode(requests[i].args[0])[limit - self.max_length :] for i in indices],
-                self._sampler(options),
-                limit,
-                stop=stop,
-                thinks=True,
+                [ids[limit - self.max_length :] for ids in encoded],
+                Observer(self._sampler(options), signals=()),
+                Ending(limit, stop, may_think=True),
                 truncate=True,
             )
             drawn = continue_prompts(prompts, self._seed, self._batch_size, self._kv)
@@ -222,17 +224,14 @@ class HarnessModel(TemplateLM):
             key: value for key, value in options.items() if value not in (None, _NEUTRAL.get(key))
         }
         samples = asked.pop("do_sample", False)
-        known = {
-            key: asked.pop(key)
-            for key in ("temperature", "top_k", "top_p", "min_p")
-            if key in asked
-        }
+        known = {key: asked.pop(key) for key in Distribution().to_dict() if key in asked}
         if asked:
             raise InputError(f"The task asks for {', '.join(asked)}, which calm-jax lacks.")
-        if not samples:
-            return Sampler(temperature=0.0, by_token=self._by_token)
         if known.get("top_k") in (0, -1):  # as `transformers` and vLLM turn it off
             del known["top_k"]
+        if not samples:  # the cuts then change nothing, and CALM would refuse them
+            known = {key: value for key, value in known.items() if key not in _CUTS}
+            known["temperature"] = 0.0
         return Sampler(**known, by_token=self._by_token)
 
 

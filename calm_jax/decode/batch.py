@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from calm_jax._util.progress import warn
 from calm_jax.cache.allocator import Copy, pages_for
@@ -19,6 +20,7 @@ from calm_jax.core.sharding import shards
 from calm_jax.core.trees import Flat, resident_bytes
 from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.decode import loop
+from calm_jax.decode.signals import Observed
 from calm_jax.errors import InputError
 from calm_jax.kernels import graphs
 from calm_jax.kernels.decoding_loop import DECODING_LOOP
@@ -27,7 +29,7 @@ from calm_jax.models.base import LanguageModel
 _SMALL_MODEL = 2**24  # bytes
 
 
-def _of_flat(function: Callable[..., Any]) -> Callable[..., Any]:
+def _of_flat(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return functools.wraps(function)(
         lambda model, *rest, **static: function(model.whole(), *rest, **static)
     )
@@ -46,14 +48,14 @@ class Attempt:
 
     index: int
     prompt_length: int  # blocks
-    key: Any = None  # two words
+    key: np.ndarray  # two words
     drawn: int = 0
     seconds: float = 0.0  # its share of the device's time
-    parts: list[Any] = dataclasses.field(default_factory=list)
+    parts: list[Observed] = dataclasses.field(default_factory=list)
     forced: Sequence[int] = ()  # what an interruption has put in
 
     @property
-    def draws(self) -> Any:
+    def draws(self) -> Observed:
         """The sampler's results so far, with a leading axis of blocks."""
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self.parts)
 
@@ -108,13 +110,18 @@ class Batch:
         interruption: Interruption | None = None,
         forks: bool = False,
     ) -> None:
-        if (size := shape.nbytes(room)) > pool_memory():
+        size = shape.nbytes(room)
+        if size > pool_memory():
             raise InputError(
                 f"A cache of {show_bytes(size)} exceeds the {show_bytes(pool_memory())} of "
                 "memory. Give a smaller `kv_budget`."
             )
-        self._model, self._rules, self._limit, self.room = model, rules, new_blocks, room
-        self._flat, self._interruption = Flat.of(model), interruption
+        self._model = model
+        self._flat = Flat.of(model)
+        self._rules = rules
+        self._limit = new_blocks
+        self._interruption = interruption
+        self.room = room
         self.ledger = Ledger(room, new_blocks - 1)  # the last block is never read
         self.running: dict[int, Attempt] = {}
         self.prompt: tuple[int, ...] | None = None
@@ -173,7 +180,7 @@ class Batch:
         return graph
 
     @property
-    def arrays(self) -> Any:
+    def arrays(self) -> tuple[loop.State, loop.PromptEnd]:
         """All that it keeps on the device, besides the model."""
         return self._state, self._start
 
@@ -190,7 +197,8 @@ class Batch:
         self._state = self._branch(self._state, sources, copies, self._slots().rings)
 
     def release(self, slot: int) -> Attempt:
-        self.ledger.free((attempt := self.running.pop(slot)).index)
+        attempt = self.running.pop(slot)
+        self.ledger.free(attempt.index)
         return attempt
 
     @property
@@ -199,7 +207,7 @@ class Batch:
         arrays = jax.tree.leaves((self._state.pools, slots.table, slots.rings, slots.lengths))
         return sum(array.nbytes for array in arrays)
 
-    def _prefill_arguments(self, tokens: tuple[int, ...], pages: list[int]) -> tuple[Any, ...]:
+    def _prefill_arguments(self, tokens: tuple[int, ...], pages: list[int]) -> tuple[PyTree, ...]:
         length = len(tokens) // self._model.block_size
         padded = np.zeros(_bucket(length) * self._model.block_size, np.int32)
         ids = np.full(pages_for(_bucket(length)), NO_PAGE, np.int32)
@@ -246,17 +254,18 @@ class Batch:
             return None
         forced = np.full((self.room.slots, loop.MAX_STEPS), -1, np.int32)
         for slot, attempt in self.running.items():
-            due = attempt.forced[max(attempt.drawn - self._interruption.after, 0) :][
-                : loop.MAX_STEPS
-            ]
+            used = max(attempt.drawn - self._interruption.after, 0)
+            due = attempt.forced[used : used + loop.MAX_STEPS]
             forced[slot, : len(due)] = due
         return forced
 
     def _interrupt(self, steps: int) -> int:
         """The steps that take no attempt past the point where it may be interrupted."""
-        for attempt in self.running.values() if self._interruption else ():
-            assert self._interruption
-            if (left := self._interruption.after - attempt.drawn) > 0:
+        if not self._interruption:
+            return steps
+        for attempt in self.running.values():
+            left = self._interruption.after - attempt.drawn
+            if left > 0:
                 steps = min(steps, left)
             elif left == 0:
                 attempt.forced = self._interruption.tokens(attempt)
@@ -268,7 +277,8 @@ class Batch:
         slots, start = self._slots(), time.perf_counter()
         self._state, *results = self._decode(self._flat, self._state, slots, steps, others_wait)
         draws, counts = jax.device_get(results)
-        self.seconds += (seconds := time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self.seconds += seconds
         ended = {}
         for slot, attempt in self.running.items():
             new = jax.tree.map(lambda x, slot=slot: x[slot, : counts[slot]], draws)

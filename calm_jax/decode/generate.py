@@ -12,9 +12,10 @@ from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
 from calm_jax.decode import loop
 from calm_jax.decode.batch import Attempt
-from calm_jax.decode.prompts import Prompts
+from calm_jax.decode.prompts import Ending, Prompts, continuing
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
+from calm_jax.decode.signals import Observer
 from calm_jax.decode.transcript import Output
 from calm_jax.errors import InputError
 from calm_jax.models import LanguageModel, Model
@@ -68,17 +69,10 @@ def generate(call: _Call) -> Generation:
         print(result.outputs[0].text)
         ```
     """
-    block_size = getattr(call.model, "block_size", 1)  # `Prompts` refuses an autoencoder
-    encoded = [_encoded(x, call.tokenizer, call.chat, block_size) for x in _listed(call.prompts)]
-    prompts = Prompts(
-        call.model,
-        call.tokenizer,
-        encoded,
-        Sampler.of(call),
-        call.max_new_tokens,
-        stop=several(call.stop),
-        truncate=call.truncate,
-    )
+    model, tokenizer = continuing(call.model), call.tokenizer
+    encoded = [_encoded(x, tokenizer, call.chat, model.block_size) for x in _listed(call.prompts)]
+    ending = Ending(call.max_new_tokens, several(call.stop))
+    prompts = Prompts(model, tokenizer, encoded, Observer(Sampler.of(call)), ending, call.truncate)
     kv = CacheFormat.parse(call.kv)
     budget = None if call.kv_budget is None else parse_bytes(call.kv_budget)
     return continue_prompts(prompts, call.seed, call.batch_size, kv, budget, call.on_text)
@@ -123,8 +117,8 @@ def continue_prompts(
         kv=kv,
         budget=kv_budget,
     )
-    transcript = prompts.transcript(prompts, prompts.max_new_tokens, on_text)
-    watching = bool(on_text or prompts.stop)
+    transcript = prompts.transcript(prompts.encoded, prompts.max_new_tokens, on_text)
+    watching = bool(on_text or prompts.ending.stop)
 
     def update(attempt: Attempt, has_ended: bool) -> bool:
         if watching or has_ended:
@@ -132,6 +126,6 @@ def continue_prompts(
         return attempt.index in transcript.outputs
 
     scheduler.run(update, _BLOCKS_PER_UPDATE if watching else loop.MAX_STEPS)
-    outputs = [transcript.outputs[index] for index in range(len(prompts))]
+    outputs = [transcript.outputs[index] for index in range(len(prompts.encoded))]
     speed = sum(len(output.tokens) for output in outputs) / scheduler.batch.seconds
     return Generation(outputs, speed, scheduler.batch.cache_bytes, scheduler.restarts)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from calm_jax.cache import EXACT, PagedCache
 from calm_jax.cache.branches import Trunk
@@ -20,6 +20,7 @@ from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import constrain, shards, split_batch
 from calm_jax.core.trees import count_elements
 from calm_jax.decode.sampler import Sampler
+from calm_jax.decode.signals import Observer
 from calm_jax.kernels.paged_attention.pages import PAGE, Pages
 from calm_jax.models import LanguageModel
 from calm_jax.models.base import branches, extend_apart
@@ -32,7 +33,7 @@ _CPU_DRAWS = 16
 class LoopRules(NamedTuple):
     """What a compiled loop is specific to."""
 
-    sampler: Sampler
+    sampler: Sampler | Observer
     stops: tuple[int, ...]  # tokens that end a sequence
     known_tokens: int | None = None  # the tokenizer's, which may be fewer than the model's
 
@@ -47,7 +48,7 @@ class State(NamedTuple):
 class PromptEnd(NamedTuple):
     """What an attempt takes over from its prompt, besides pages."""
 
-    recent: Any  # for each pool, the contents of a ring's pages
+    recent: PyTree  # for each pool, the contents of a ring's pages
     hidden: Float[Array, "1 width"]
 
 
@@ -176,14 +177,16 @@ def _sealed(pool: Pool, slots: Slots) -> Pool:
     )
 
 
-def _each_slot(function: Callable[[Any], Any], rows: tuple[Array, Array]) -> Any:
+def _each_slot(function: Callable[..., PyTree], *rows: PyTree) -> PyTree:
     """A draw's arrays span the vocabulary, and may outweigh its cache. A CPU takes a few."""
     is_split = shards(jax.sharding.get_abstract_mesh(), "batch") > 1
-    if (count := len(rows[0])) <= _CPU_DRAWS or is_split or target_device().platform != "cpu":
-        return jax.vmap(function)(rows)
+    count = len(rows[0])
+    if count <= _CPU_DRAWS or is_split or target_device().platform != "cpu":
+        return jax.vmap(function)(*rows)
     turns = -(-count // _CPU_DRAWS)
     places = jnp.arange(turns * -(-count // turns)).clip(max=count - 1).reshape(turns, -1)
-    drawn = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[places], rows))
+    in_turns = jax.tree.map(lambda x: x[places], rows)
+    drawn = lax.map(lambda some: jax.vmap(function)(*some), in_turns)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], drawn)
 
 
@@ -198,12 +201,12 @@ class _Progress(NamedTuple):
     goes_on: Bool[Array, ""]
 
 
-def _as_fields(sample: Any) -> Float[Array, "fields"]:
+def _as_fields(sample: PyTree) -> Float[Array, "fields"]:
     """In float32, which holds every token and count exactly."""
     return jnp.concatenate([x.ravel().astype(jnp.float32) for x in jax.tree.leaves(sample)])
 
 
-def _from_fields(fields: Float[Array, "slots steps fields"], like: Any) -> Any:
+def _from_fields(fields: Float[Array, "slots steps fields"], like: PyTree) -> PyTree:
     """`like` has the shapes of one sample."""
     shapes, structure = jax.tree.flatten(like)
     ends = np.cumsum([x.size for x in shapes])
@@ -237,7 +240,7 @@ def decode(
     others_wait: Array | bool,
     *,
     rules: LoopRules,
-) -> tuple[State, Any, Int[Array, "slots"]]:
+) -> tuple[State, PyTree, Int[Array, "slots"]]:
     """Draws up to `steps` blocks in each slot, and stops at the first end if `others_wait`.
 
     The results are the new state, the draws with the leading axes [slots, `MAX_STEPS`], and how
@@ -245,10 +248,10 @@ def decode(
     """
     keys, busy = jax.random.wrap_key_data(slots.keys, impl="threefry2x32"), slots.left > 0
 
-    def draw(hidden: Array, step: Array | int) -> Any:
+    def draw(hidden: Array, step: Array | int) -> PyTree:
         step_keys = jax.vmap(jax.random.fold_in)(keys, slots.drawn + step)
         sample = functools.partial(rules.sampler, model, known_tokens=rules.known_tokens)
-        return _each_slot(lambda both: sample(*both), (hidden, step_keys))
+        return _each_slot(sample, hidden, step_keys)
 
     def turn(before: _Progress) -> _Progress:
         state, step = before.state, before.step

@@ -2,20 +2,19 @@
 
 import collections
 import dataclasses
-import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from calm_jax._store.digests import digest_of
 from calm_jax.decode.batch import Attempt, Interruption
 from calm_jax.decode.loop import LoopRules
-from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.signals import Observer
 from calm_jax.decode.transcript import Output, Transcript
 from calm_jax.errors import InputError
-from calm_jax.models import BaseAutoencoder, LanguageModel
+from calm_jax.models import BaseAutoencoder, LanguageModel, Model
 from calm_jax.text.thinking import MARKS, opened_by, reply_start
 from calm_jax.text.tokenizer import Tokenizer
 
@@ -31,87 +30,93 @@ class EncodedPrompt(NamedTuple):
         return np.frombuffer(digest[:8], "<u4")
 
 
-class Prompts(Sequence[EncodedPrompt]):
-    """Checks that `model` can continue each of `encoded`, and knows where a continuation ends.
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """Where a continuation ends, if EOS does not come first.
 
-    Args:
-        stop: Strings before which a continuation ends.
-        stop_early: Whether a token that spells one of them ends a sequence on the device, which
+    Attributes:
+        stop: Strings before which it ends.
+        stops_early: Whether a token that spells one of them ends a sequence on the device, which
             is sooner than the host would see it.
-        thinks: Whether a stop string inside the model's thinking is ignored.
+        may_think: Whether a stop string inside the model's thinking is ignored.
         thinking_budget: The tokens after which an open thought is closed for the model.
-        agreement_draws: If it is given, each draw comes with its signals.
     """
+
+    max_new_tokens: int
+    stop: Sequence[str] = ()
+    stops_early: bool = False
+    may_think: bool = False
+    thinking_budget: int | None = None
+
+    def check(self, model: LanguageModel) -> None:
+        if "" in self.stop:
+            raise InputError("A stop string cannot be empty.")
+        budget = self.thinking_budget
+        if budget is not None and (model.block_size > 1 or budget >= self.max_new_tokens):
+            raise InputError(
+                "`thinking_budget` is for a token model, and must be below the "
+                f"{self.max_new_tokens:,} of `max_new_tokens`, to leave room for the answer."
+            )
+
+
+def continuing(model: LanguageModel | Model) -> LanguageModel:
+    if isinstance(model, BaseAutoencoder):
+        raise InputError("This model is an autoencoder, which continues nothing.")
+    return model
+
+
+class Prompts:
+    """Checks that `model` can continue each of `encoded`, and reads what it draws after them."""
 
     def __init__(
         self,
-        model: Any,
+        model: LanguageModel,
         tokenizer: Tokenizer,
         encoded: Sequence[list[int]],
-        sampler: Sampler,
-        max_new_tokens: int,
-        *,
-        stop: Sequence[str] = (),
-        stop_early: bool = False,
-        thinks: bool = False,
-        thinking_budget: int | None = None,
-        truncate: bool = False,
-        agreement_draws: int | None = None,
+        observer: Observer,
+        ending: Ending,
+        truncate: bool,
     ) -> None:
-        if isinstance(model, BaseAutoencoder):
-            raise InputError("This model is an autoencoder, which continues nothing.")
-        if "" in stop:
-            raise InputError("A stop string cannot be empty.")
-        sampler.check(model)
-        counters: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
-        self._prompts = [
-            EncodedPrompt(
-                ids,
-                _fit(model, tokenizer, ids, max_new_tokens, truncate),
-                next(counters[tuple(ids)]),
-            )
-            for ids in encoded
-        ]
-        self.model: LanguageModel = sampler.equip(model, tokenizer)
-        self.tokenizer, self.stop, self._thinks = tokenizer, stop, thinks
-        self.max_new_tokens, self.new_blocks = (
-            max_new_tokens,
-            -(-max_new_tokens // model.block_size),
-        )
-        draw: Any = sampler if agreement_draws is None else Observer(sampler, agreement_draws)
-        ends = tokenizer.ids_containing(stop) if stop_early else ()
+        ending.check(model)
+        observer.sampler.check(model)
+        self.encoded: list[EncodedPrompt] = []
+        repeats = collections.Counter[tuple[int, ...]]()
+        for ids in encoded:
+            blocks = _fit(model, tokenizer, ids, ending.max_new_tokens, truncate)
+            self.encoded.append(EncodedPrompt(ids, blocks, repeats[tuple(ids)]))
+            repeats[tuple(ids)] += 1
+
+        self.model = observer.sampler.equip(model, tokenizer)
+        self.tokenizer = tokenizer
+        self.ending = ending
+        self.max_new_tokens = ending.max_new_tokens
+        self.new_blocks = math.ceil(ending.max_new_tokens / model.block_size)
+        ends = tokenizer.ids_containing(ending.stop) if ending.stops_early else ()
         known_tokens = tokenizer.rows_needed(model.block_size)
-        self.rules = LoopRules(draw, (*tokenizer.stops, *ends), known_tokens)
-        self._budget = thinking_budget
-        if thinking_budget is not None and (
-            model.block_size > 1 or thinking_budget >= max_new_tokens
-        ):
-            raise InputError(
-                f"`thinking_budget` is for a token model, and must be below the {max_new_tokens:,} "
-                "of `max_new_tokens`, to leave room for the answer."
-            )
+        self.rules = LoopRules(observer, (*tokenizer.stops, *ends), known_tokens)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._prompts[index]
-
-    def __len__(self) -> int:
-        return len(self._prompts)
+    def __iter__(self) -> Iterator[EncodedPrompt]:
+        return iter(self.encoded)
 
     def transcript(
-        self, prompts: Sequence[EncodedPrompt], limit: int, on_text: Any = None
+        self,
+        prompts: Sequence[EncodedPrompt],
+        limit: int,
+        on_text: Callable[[int, str], None] | None = None,
     ) -> Transcript:
         ids = [prompt.ids for prompt in prompts]
-        openings = [self.opening(prompt) for prompt in prompts] if self._thinks else None
-        return Transcript(self.tokenizer, ids, limit, self.stop, on_text, openings)
+        openings = [self.opening(prompt) for prompt in prompts] if self.ending.may_think else None
+        return Transcript(self.tokenizer, ids, limit, self.ending.stop, on_text, openings)
 
     def opening(self, prompt: EncodedPrompt) -> str:
         """The mark with which the prompt itself has opened the thinking, or ""."""
-        return opened_by(self.tokenizer.decode(prompt.ids[-16:])) if self._thinks else ""
+        return opened_by(self.tokenizer.decode(prompt.ids[-16:])) if self.ending.may_think else ""
 
     def read(self, prompt: EncodedPrompt, attempt: Attempt) -> Output:
         """As if the limit on its length were here. An opening of the thinking is put back."""
         limit = min(self.max_new_tokens, attempt.drawn * self.model.block_size)
-        (transcript := self.transcript([prompt], limit)).update(0, attempt.draws)
+        transcript = self.transcript([prompt], limit)
+        transcript.update(0, attempt.draws)
         output = transcript.outputs[0]
         return dataclasses.replace(output, text=self.opening(prompt) + output.text)
 
@@ -125,13 +130,15 @@ class Prompts(Sequence[EncodedPrompt]):
             opener = max(MARKS, key=lambda mark: text.lower().rfind(mark.lower()))
             return self.tokenizer.encode_marked(f"\n{MARKS[opener]}\n\n")
 
-        return None if self._budget is None else Interruption(self._budget, closing)
+        budget = self.ending.thinking_budget
+        return None if budget is None else Interruption(budget, closing)
 
 
 def _fit(
     model: LanguageModel, tokenizer: Tokenizer, ids: list[int], new_tokens: int, truncate: bool
 ) -> tuple[int, ...]:
-    size, ids = model.block_size, ids or [tokenizer.eos]
+    size = model.block_size
+    ids = ids or [tokenizer.eos]
     room = (model.context - new_tokens) // size * size
     if len(ids) > room:
         can_fit = room > len(tokenizer.prefix)

@@ -14,7 +14,7 @@ from calm_jax.decode import by_token
 from calm_jax.decode.counting import Sample, order
 from calm_jax.decode.nucleus import choose_in_nucleus, total_weight, weight_above
 from calm_jax.decode.semantic import Neighbours, with_neighbours
-from calm_jax.decode.temperature import batch_with, by_counts, exact_with, sample_batch_lazily
+from calm_jax.decode.temperature import batch_with, exact_with, sample_batch_lazily
 from calm_jax.errors import InputError
 from calm_jax.models.base import DrawsLazily, HasLogits, LanguageModel, has_first_logits
 from calm_jax.settings.sampling import Sampling
@@ -34,8 +34,6 @@ def _only_first(count: int | None, logits: Float[Array, "vocab"]) -> Float[Array
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampler(Sampling):
     """Draws as its settings say. It is hashable, so a compiled loop can be specific to it."""
-
-    plain_fallback: bool = False  # a plain draw where no blocks match, for banks that began so
 
     @property
     def budget(self) -> int:
@@ -119,7 +117,7 @@ class Sampler(Sampling):
         draw, settings = functools.partial(model.draw, hidden), (key, self.temperature, self.budget)
         if self.temperature == 1:
             return Sample(draw(key, 1)[0], jnp.int32(1), jnp.bool(False))
-        choose = by_counts if self.plain_fallback else by_token.by_counts_or_token
+        choose = by_token.by_counts_or_token
         if self.exact:
             return exact_with(choose, draw, *settings, _EXACT_CHUNK)
         if not isinstance(model, DrawsLazily):

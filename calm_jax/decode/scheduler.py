@@ -51,10 +51,8 @@ class Scheduler:
 
         shape = cache_shape(model, kv)
         work = prompts, new_blocks - 1, slots  # the last block is never read
-        room, spare = (
-            room_for(*work, shape.ring),
-            max(pool_memory() - resident_bytes(model), 0) // 2,
-        )
+        room = room_for(*work, shape.ring)
+        spare = max(pool_memory() - resident_bytes(model), 0) // 2
         if budget is not None or shape.nbytes(room) > spare > 0:  # few attempts run to the limit
             room = shape.within(spare if budget is None else budget, *work)
         lengths = [prompt.length for prompt in prompts]
@@ -96,9 +94,10 @@ class Scheduler:
         idle = [slot for slot in range(self.batch.room.slots) if slot not in self.batch.running]
         if self._crowded or not idle or not self._waiting:
             return False
-        tokens = self._requests[self._waiting[0]].tokens
-        length, seconds = len(tokens) // self._block_size, 0.0
-        _, stop = self.batch.span(Attempt(0, length), steps)
+        tokens, key = self._requests[self._waiting[0]]
+        length = len(tokens) // self._block_size
+        _, stop = self.batch.span(Attempt(0, length, key), steps)
+        seconds = 0.0
         if tokens != self.batch.prompt:
             self.batch.drop_prompt()
             if not self.batch.ledger.can_read(length, stop):

@@ -12,6 +12,9 @@ from calm_jax.models.base import HasLogits, LanguageModel
 
 Signals = dict[str, Float[Array, "k"]]
 
+LOG_PROBABILITY = "log_probability"
+ALL_SIGNALS = LOG_PROBABILITY, "entropy", "margin"
+
 
 class Observed(NamedTuple):
     """A `Sample` of a block, and the signals of its tokens."""
@@ -27,7 +30,8 @@ class Observer:
     """Draws what `sampler` draws. Signals describe the model itself, at temperature 1."""
 
     sampler: Sampler
-    agreement_draws: int  # further candidates for each block of a model without logits
+    agreement_draws: int = 0  # further candidates for each block of a model without logits
+    signals: tuple[str, ...] = (LOG_PROBABILITY,)  # of a model with logits
 
     def __call__(
         self,
@@ -38,10 +42,10 @@ class Observer:
     ) -> Observed:
         block, draws, fell_back = self.sampler(model, hidden, key, known_tokens)
         if isinstance(model, HasLogits):
-            # The compiler shares these logits with the sampler's.
+            # The compiler shares these logits with the sampler's, and drops unwanted signals.
             logits = [model.logits(hidden, *block[:place]) for place in range(len(block))]
-            each = map(_from_logits, logits, block[:, None])
-            signals = jax.tree.map(lambda *tokens: jnp.concatenate(tokens), *each)
+            each = list(map(_from_logits, logits, block[:, None]))
+            signals = {name: jnp.concatenate([x[name] for x in each]) for name in self.signals}
             return Observed(block, draws, fell_back, signals)
         if not self.agreement_draws:
             return Observed(block, draws, fell_back, {})
@@ -56,7 +60,7 @@ def _from_logits(logits: Float[Array, "vocab"], token: Int[Array, "1"]) -> Signa
     p = jnp.exp(log_p)
     runner_up = jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
     return {
-        "log_probability": log_p[token],
+        LOG_PROBABILITY: log_p[token],
         "entropy": -jnp.where(p > 0, p * log_p, 0).sum(keepdims=True),
         "margin": p.max(keepdims=True) - runner_up,
     }

@@ -2,11 +2,12 @@
 
 import bisect
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from calm_jax.decode.counting import Sample
+from calm_jax.decode.signals import LOG_PROBABILITY, Observed
 from calm_jax.text.thinking import stop_place
 from calm_jax.text.tokenizer import Tokenizer
 
@@ -23,6 +24,8 @@ class Output:
         draws: How many draws of the model its blocks were chosen from.
         fallbacks: For how many of its blocks the draws matched too rarely for the temperature,
             or Semantic Sampling gave way to the ordinary sampler.
+        log_probabilities: Of each token, by the model itself at temperature 1. None for a model
+            without logits. They carry rounding, and so do not decide whether outputs are equal.
     """
 
     text: str
@@ -30,6 +33,20 @@ class Output:
     stop_reason: StopReason
     draws: int
     fallbacks: int
+    log_probabilities: list[float] | None = dataclasses.field(default=None, compare=False)
+
+
+def _output(text: str, tokens: list[int], reason: StopReason, drawn: Observed) -> Output:
+    blocks = math.ceil(len(tokens) / drawn.value.shape[1])
+    log_p = drawn.signals.get(LOG_PROBABILITY)
+    return Output(
+        text,
+        tokens,
+        reason,
+        draws=int(drawn.draws[:blocks].sum()),
+        fallbacks=int(drawn.fell_back[:blocks].sum()),
+        log_probabilities=None if log_p is None else log_p.ravel()[: len(tokens)].tolist(),
+    )
 
 
 class Transcript:
@@ -45,29 +62,38 @@ class Transcript:
         openings: Sequence[str] | None = None,
     ) -> None:
         """With each prompt's opening of the thinking, or "", stop strings skip the thinking."""
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._limit = limit
+        self._stop = stop
+        self._on_text = on_text
         self._openings = openings
-        self._tokenizer, self._prompts, self._limit, self._stop = tokenizer, prompts, limit, stop
-        self._on_text, self._showing, self._shown = on_text, 0, 0
+        self._showing = 0  # the prompt whose text is being passed on
+        self._shown = 0  # characters of it
         self._settled: dict[int, str] = {}
         self.outputs: dict[int, Output] = {}
 
-    def update(self, index: int, drawn: Sample) -> None:
+    def update(self, index: int, drawn: Observed) -> None:
         """`drawn` holds all blocks so far of the prompt at `index`."""
         if index in self.outputs:
             return
         tokens, text, reason = self._cut(index, drawn.value.ravel()[: self._limit].tolist())
         if reason:
-            blocks = -(-len(tokens) // drawn.value.shape[1])
-            costs = (int(cost[:blocks].sum()) for cost in (drawn.draws, drawn.fell_back))
-            self.outputs[index] = Output(text, tokens, reason, *costs)
+            self.outputs[index] = _output(text, tokens, reason, drawn)
         self._settled[index] = text if reason else self._certain(text)
-        while self._on_text and self._showing in self._settled:
-            if new := self._settled[self._showing][self._shown :]:
-                self._on_text(self._showing, new)
+        if self._on_text:
+            self._pass_on(self._on_text)
+
+    def _pass_on(self, on_text: Callable[[int, str], None]) -> None:
+        while self._showing in self._settled:
+            new = self._settled[self._showing][self._shown :]
+            if new:
+                on_text(self._showing, new)
             self._shown += len(new)
             if self._showing not in self.outputs:
-                break
-            self._showing, self._shown = self._showing + 1, 0
+                return
+            self._showing += 1
+            self._shown = 0
 
     def _cut(self, index: int, tokens: list[int]) -> tuple[list[int], str, StopReason | None]:
         def has_stop(length: int) -> bool:
@@ -85,7 +111,8 @@ class Transcript:
     def _stop_place(self, index: int, text: str) -> int | None:
         if self._openings is None:
             return min((text.index(stop) for stop in self._stop if stop in text), default=None)
-        place = stop_place((opening := self._openings[index]) + text, self._stop)
+        opening = self._openings[index]
+        place = stop_place(opening + text, self._stop)
         return None if place is None else max(place - len(opening), 0)
 
     def _certain(self, text: str) -> str:

@@ -67,7 +67,8 @@ class Tree:
         slots = {attempt.index: slot for slot, attempt in self.batch.running.items()}
         sources, copies = np.arange(self.batch.room.slots, dtype=np.int32), self.batch.no_copies()
         for number, key in keys.items():
-            parent = self.batch.running[source := slots[parents[number]]]
+            source = slots[parents[number]]
+            parent = self.batch.running[source]
             child = dataclasses.replace(
                 parent, index=number, key=key, seconds=0.0, parts=list(parent.parts)
             )

@@ -3,25 +3,22 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
-from typing import Any, Self
 
 import numpy as np
 
-from calm_jax._util.progress import warn
 from calm_jax.answers.banks.verifier import Verifier, verified
 from calm_jax.answers.banks.writer import attempt_row
-from calm_jax.answers.tasks.questions import Question
 from calm_jax.answers.tasks.task import Task
 from calm_jax.cache import CacheFormat
 from calm_jax.decode import loop
 from calm_jax.decode.batch import Attempt
-from calm_jax.decode.prompts import EncodedPrompt, Prompts
+from calm_jax.decode.prompts import EncodedPrompt, Ending, Prompts, continuing
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
+from calm_jax.decode.signals import ALL_SIGNALS, Observer
 from calm_jax.decode.transcript import Output
-from calm_jax.models import LanguageModel
-from calm_jax.sample.bank import FALLBACK_SHARE, MAX_ATTEMPTS, DrawingCost, require_count
+from calm_jax.models import LanguageModel, Model
+from calm_jax.sample.bank import FALLBACK_SHARE, MAX_ATTEMPTS, DrawingCost, Store, Wanted
 from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
 from calm_jax.text.thinking import THINKING_TOKENS, opened_by
@@ -44,47 +41,33 @@ class Decoding:
     agreement_draws: int = 8
     seed: int = 0
 
-    def with_plain_fallback(self, model: LanguageModel, name: str) -> Self:
-        """For going on with `name`, which was begun before the fallback went by token."""
-        if not self.sampler.counts_blocks(model):
-            return self
-        warn(
-            f"{name} was begun when a block that matched no other was a plain draw at T = 1, and "
-            "goes on by that rule. Choose another `out` to sharpen such blocks token by token."
-        )
-        sampler = dataclasses.replace(self.sampler, plain_fallback=True)
-        return dataclasses.replace(self, sampler=sampler)
-
     def prompts(
-        self, model: Any, tokenizer: Tokenizer, task: Task, thinks: bool = False
+        self, model: LanguageModel | Model, tokenizer: Tokenizer, task: Task, thinks: bool = False
     ) -> Prompts:
         """`thinks` says that the model has been seen to think, although this is no chat."""
+        model = continuing(model)
         texts = [task.prompt(question) for question in task.questions]
-        chat = self.chat
-        encoded = [tokenizer.encode_chat(t, chat) if chat else tokenizer.encode(t) for t in texts]
-        opens = bool(opened_by(texts[0]))
-        may_think = bool(chat or opens or tokenizer.thinking_mark)
-        limit = self.max_new_tokens or task.max_new_tokens
-        if not self.max_new_tokens and (task.for_chat or opens or task.asks_for_form or thinks):
-            if chat:
-                thinks = bool(tokenizer.thinking_mark) if chat.thinking is None else chat.thinking
-            limit = THINKING_TOKENS if thinks or opens else limit
-            context = getattr(model, "context", limit)
-            room = context - max(map(len, encoded)) - getattr(model, "block_size", 1) + 1
-            limit = min(limit, max(room, context // 8))
-        return Prompts(
-            model,
-            tokenizer,
-            encoded,
-            self.sampler,
-            limit,
-            stop=task.stop,
-            stop_early=not may_think,
-            thinks=True,
+        if self.chat:
+            encoded = [tokenizer.encode_chat(text, self.chat) for text in texts]
+            switch = self.chat.thinking
+            thinks = bool(tokenizer.thinking_mark) if switch is None else switch
+        else:
+            encoded = [tokenizer.encode(text) for text in texts]
+        thinks = thinks or bool(opened_by(texts[0]))
+
+        limit = THINKING_TOKENS if thinks else task.max_new_tokens
+        if thinks or task.for_chat or task.asks_for_form:  # a generous limit, which may not fit
+            room = model.context - max(map(len, encoded)) - model.block_size + 1
+            limit = min(limit, max(room, model.context // 8))
+        ending = Ending(
+            self.max_new_tokens or limit,
+            task.stop,
+            stops_early=not (self.chat or thinks or tokenizer.thinking_mark),
+            may_think=True,
             thinking_budget=self.thinking_budget,
-            truncate=self.truncate,
-            agreement_draws=self.agreement_draws,
         )
+        observer = Observer(self.sampler, self.agreement_draws, ALL_SIGNALS)
+        return Prompts(model, tokenizer, encoded, observer, ending, self.truncate)
 
     def fallback_column(self, output: Output, model: LanguageModel) -> dict[str, float]:
         """Empty for a sampler whose every block has the temperature that was asked for."""
@@ -102,31 +85,49 @@ def draw_attempts(
     task: Task,
     decoding: Decoding,
     attempts: int,
-    on_row: Callable[[Row], None],
+    store: Store,
     *,
     system: str,
-    wanted: Callable[[Question, int], bool] = lambda question, attempt: True,
+    wanted: Wanted = lambda question, attempt: True,
     verifier: Verifier | None = None,
     batch_size: int = 16,
     kv_budget: int | None = None,
-    deadline: float = math.inf,
 ) -> DrawingCost:
-    """Makes `attempts` attempts at each question in turn, and passes on each as it ends.
+    """Makes `attempts` attempts at each question in turn, and stores each as it ends.
 
-    Args:
-        wanted: Whether to make a question's attempt of this number. The programs are compiled for
-            all of them, so that leaving some out changes no bit of the others.
-        deadline: In seconds after compiling. An attempt that is not graded and verified by then is
-            dropped, and no more are made.
+    The programs are compiled for all of them, so that leaving out those that are not `wanted`
+    changes no bit of the others.
     """
-    require_count(task, attempts)
     began = time.perf_counter()
     places = [(question, number) for question in task.questions for number in range(attempts)]
-    if not (pending := {index for index, place in enumerate(places) if wanted(*place)}):
+    unwanted = {index for index, place in enumerate(places) if not wanted(*place)}
+    if len(unwanted) == len(places):
         return DrawingCost()
 
     def prompt_of(attempt: Attempt) -> EncodedPrompt:
-        return prompts[attempt.index // attempts]
+        return prompts.encoded[attempt.index // attempts]
+
+    def row_of(attempt: Attempt, output: Output) -> Row:
+        question, number = places[attempt.index]
+        measures = measured(output, attempt)
+        row = attempt_row(system, task, question, number, seed=decoding.seed, **measures)
+        row |= {"draws": output.draws, "fallbacks": output.fallbacks}
+        row |= decoding.fallback_column(output, prompts.model)
+        return row | verified(verifier, row) if verifier else row
+
+    lengths = []
+
+    def update(attempt: Attempt, has_ended: bool) -> bool:
+        # Reading a long text again at every update would take time in its length squared.
+        is_due = attempt.drawn <= _SHORT or len(attempt.parts) % (attempt.drawn // _SHORT + 1) == 0
+        if not (has_ended or is_due):
+            return False
+        output = prompts.read(prompt_of(attempt), attempt)
+        if not has_ended and output.stop_reason == "length":
+            return False
+        lengths.append(len(output.tokens))
+        store(row_of(attempt, output))
+        return True
 
     scheduler = Scheduler(
         prompts.model,
@@ -138,44 +139,26 @@ def draw_attempts(
         budget=kv_budget,
         interruption=prompts.interruption(prompt_of),
     )
-    scheduler.cancel(set(range(len(places))) - pending)
-    start, lengths = time.perf_counter(), []
-
-    def update(attempt: Attempt, has_ended: bool) -> bool:
-        # Reading a long text again at every update would take time in its length squared.
-        is_due = attempt.drawn <= _SHORT or len(attempt.parts) % (attempt.drawn // _SHORT + 1) == 0
-        output = prompts.read(prompt_of(attempt), attempt) if has_ended or is_due else None
-        if output and (has_ended or output.stop_reason != "length"):
-            question, number = places[attempt.index]
-            row = attempt_row(
-                system, task, question, number, seed=decoding.seed, **measured(output, attempt)
-            )
-            row |= {"draws": output.draws, "fallbacks": output.fallbacks}
-            row |= decoding.fallback_column(output, prompts.model)
-            row |= verified(verifier, row) if verifier else {}
-        else:
-            row = None
-        if time.perf_counter() - start > deadline:
-            scheduler.cancel(pending)
-            return True
-        if row:
-            lengths.append(len(row["tokens"]))
-            on_row(row)
-        return row is not None
-
-    scheduler.run(
-        update, _BLOCKS_PER_UPDATE if prompts.max_new_tokens <= _SHORT else loop.MAX_STEPS
+    scheduler.cancel(unwanted)
+    start = time.perf_counter()
+    is_short = prompts.max_new_tokens <= _SHORT
+    scheduler.run(update, _BLOCKS_PER_UPDATE if is_short else loop.MAX_STEPS)
+    return DrawingCost(
+        attempts=len(lengths),
+        tokens=sum(lengths),
+        seconds=time.perf_counter() - start,
+        device_seconds=scheduler.batch.seconds,
+        setup_seconds=start - began,
+        cache_bytes=scheduler.batch.cache_bytes,
+        restarts=scheduler.restarts,
     )
-    batch = scheduler.batch
-    times = time.perf_counter() - start, batch.seconds, start - began
-    return DrawingCost(len(lengths), sum(lengths), *times, batch.cache_bytes, scheduler.restarts)
 
 
 def blocks_in(tokens: list[int], model: LanguageModel) -> int:
     return max(math.ceil(len(tokens) / model.block_size), 1)
 
 
-def measured(output: Output, attempt: Attempt) -> dict[str, Any]:
+def measured(output: Output, attempt: Attempt) -> Row:
     """A signal is its mean over the attempt's tokens, which may end inside a block."""
     signals = attempt.draws.signals
     return {

@@ -2,29 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 import jinja2
 import numpy as np
-from jax.sharding import Mesh
 
 from calm_jax._store.digests import running_digest
 from calm_jax._util.paths import Path
-from calm_jax.answers.banks.verifier import Verifier
-from calm_jax.answers.banks.writer import begun_with
+from calm_jax._util.types import JsonObject
 from calm_jax.cache import CacheFormat
 from calm_jax.cache.size import parse_bytes
-from calm_jax.core.mesh import as_mesh
-from calm_jax.decode.prompts import Prompts
+from calm_jax.decode.prompts import Prompts, continuing
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
-from calm_jax.io.load import Loaded, load
+from calm_jax.io.load import Loaded, opened
 from calm_jax.models import LanguageModel
-from calm_jax.sample.bank import BankJob, DrawingCost, Wanted, stored_rows
+from calm_jax.sample.bank import BankJob, DrawingCost, DrawnBank, Store, Wanted, stored_rows
 from calm_jax.sample.drawing import Decoding, blocks_in, draw_attempts
-from calm_jax.sample.options import EngineOptions
+from calm_jax.sample.verifiers import open_verifier
 from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
 from calm_jax.text.thinking import THINKING_TOKENS, opened_by, reply_start
@@ -32,149 +27,131 @@ from calm_jax.text.tokenizer import Tokenizer
 from calm_jax.weights.bfloat16 import Bfloat16
 from calm_jax.weights.packed import in_tiles_of, is_packed
 
+# A bank's record has these even at their defaults, and any other setting only where it is changed.
+_ALWAYS_RECORDED = "temperature", "candidates", "exact", "top_k", "top_p", "semantic"
 
-@contextlib.contextmanager
-def open_model(name: str, own: EngineOptions, mesh: str | Mesh | None) -> Iterator[Loaded]:
-    CacheFormat.parse(own.kv)  # a mistake should not wait for the model
-    with jax.set_mesh(as_mesh(mesh)):
-        yield load(
-            name,
-            dtype=own.dtype,
-            param_dtype=own.weight_dtype,
-            sampling_steps=own.sampling_steps,
-            offload=own.offload,
-            for_decoding=True,
+
+def fill_from_model(job: BankJob) -> DrawnBank:
+    kv = CacheFormat.parse(job.settings.kv)  # a mistake should not wait for the model
+    with opened(job.settings.model, job.settings, for_decoding=True) as loaded:
+        return _Engine(job, loaded, kv).fill()
+
+
+class _Engine:
+    def __init__(self, job: BankJob, loaded: Loaded, kv: CacheFormat) -> None:
+        settings = job.settings
+        sampling = job.sampling(lambda: loaded.tokenizer.sampling, str(settings.model))
+        self._job = job
+        self._loaded = loaded
+        self._model = continuing(loaded.model)
+        self._system = job.system(sampling)
+        self._decoding = Decoding(
+            sampler=Sampler.of(sampling),
+            kv=kv,
+            max_new_tokens=settings.max_new_tokens or job.begun.get("max_new_tokens"),
+            chat=job.chat,
+            thinking_budget=settings.thinking_budget,
+            truncate=settings.truncate,
+            agreement_draws=settings.agreement_draws,
+            seed=settings.seed,
+        )
+        self._prompts = self._decoding.prompts(self._model, loaded.tokenizer, job.task)
+        self._kv_budget = None if settings.kv_budget is None else parse_bytes(settings.kv_budget)
+        self._verifier = None
+        if settings.verifier:
+            self._verifier = open_verifier(settings.verifier, settings.dtype)
+
+    def fill(self) -> DrawnBank:
+        drawn = self._job.fill(self._identity(), self._draw)
+        if not self._decoding.sampler.draws_candidates(self._model):
+            return drawn
+        return dataclasses.replace(
+            drawn, fallback_share=_fallback_share(self._job.out, self._model)
         )
 
+    @property
+    def _waits_for_thinking(self) -> bool:
+        """Outside a chat, only its attempts tell a model that thinks from its base model."""
+        job = self._job
+        opens = opened_by(job.task.prompt(job.task.questions[0]))
+        may_think = bool(self._loaded.tokenizer.thinking_mark) and not job.chat and not opens
+        has_fixed_limit = bool(job.begun) and "thinking_tokens" not in job.begun
+        return may_think and not job.settings.max_new_tokens and not has_fixed_limit
 
-def decoding_for(own: EngineOptions, sampling: Mapping[str, Any], **others: Any) -> Decoding:
-    keys = "candidates", "exact", "by_token", "semantic", "random_neighbours"
-    method = {key: getattr(own, key) for key in keys}
-    shares = {key: float(sampling[key]) for key in ("temperature", "top_p", "min_p")}
-    return Decoding(
-        sampler=Sampler(**{**sampling, **shares, **method}),
-        kv=CacheFormat.parse(own.kv),
-        truncate=own.truncate,
-        agreement_draws=own.agreement_draws,
-        **others,
-    )
+    def _identity(self) -> JsonObject:
+        settings, sampler = self._job.settings, self._decoding.sampler
+        backbone = self._loaded.model.config.to_dict().get("backbone", {})
+        identity = {
+            "system": self._system,
+            "weights": _digest(self._model, widened=settings.weight_dtype is None),
+            # Users turn on YaRN in config.json, which changes no weight.
+            "rotary": {key: backbone.get(key) for key in ("rope_theta", "rope_scaling", "yarn")},
+            "tokenizer": self._loaded.tokenizer.fingerprint,
+            **{name: getattr(sampler, name) for name in _ALWAYS_RECORDED},
+            **sampler.changed(),
+            "kv": dataclasses.asdict(self._decoding.kv),
+            "max_new_tokens": self._prompts.max_new_tokens,
+            "truncate": settings.truncate,
+            "agreement_draws": settings.agreement_draws,
+            "sampling_steps": settings.sampling_steps,
+        }
+        if sampler.counts_blocks(self._model):
+            identity["fallback"] = "by token"
+        if self._waits_for_thinking:
+            identity["thinking_tokens"] = THINKING_TOKENS
+        if self._job.chat and _reads_tools(self._loaded.tokenizer, self._job.chat):
+            identity["tools"] = "none"
+        return identity
 
-
-def fill_from_model(
-    job: BankJob,
-    loaded: Loaded,
-    decoding: Decoding,
-    own: EngineOptions,
-    settings: Mapping[str, Any],
-    verifier: Verifier | None,
-    batch_size: int,
-) -> dict[str, Any]:
-    model: Any = loaded.model
-    kv_budget = None if own.kv_budget is None else parse_bytes(own.kv_budget)
-    begun = begun_with(job.out) or {}
-    # Outside a chat, only its attempts tell a model that thinks from its base model.
-    opens = opened_by(job.task.prompt(job.task.questions[0]))
-    may_think = bool(loaded.tokenizer.thinking_mark) and not decoding.chat and not opens
-    is_limit_ours = not decoding.max_new_tokens and (not begun or "thinking_tokens" in begun)
-    if may_think and is_limit_ours:
-        settings = {**settings, "thinking_tokens": THINKING_TOKENS}
-    if not begun or "rotary" in begun:
-        settings = {**settings, "rotary": _rotary(model)}
-    if begun:
-        limit = decoding.max_new_tokens or begun.get("max_new_tokens")  # the default may have grown
-        decoding = dataclasses.replace(decoding, max_new_tokens=limit)
-        if "fallback" not in begun:
-            decoding = decoding.with_plain_fallback(model, str(job.out))
-    prompts = decoding.prompts(model, loaded.tokenizer, job.task)
-    settings = {
-        "weights": _digest(model, widened=own.weight_dtype is None),
-        "tokenizer": loaded.tokenizer.fingerprint,
-        **_sampler_settings(decoding.sampler, model),
-        "kv": dataclasses.asdict(decoding.kv),
-        "max_new_tokens": prompts.max_new_tokens,
-        **{key: getattr(decoding, key) for key in ("truncate", "agreement_draws", "seed")},
-        "sampling_steps": own.sampling_steps,
-        **_once_misread(model, loaded.tokenizer, decoding.chat),
-        **settings,
-    }
-
-    def draw_with(prompts: Prompts, wanted: Wanted, store: Callable[[Row], None]) -> DrawingCost:
-        return draw_attempts(
-            prompts,
-            job.task,
-            decoding,
-            job.attempts,
-            store,
-            system=job.system,
-            wanted=wanted,
-            verifier=verifier,
-            batch_size=batch_size,
-            kv_budget=kv_budget,
-        )
-
-    def draw(wanted: Wanted, store: Callable[[Row], None]) -> DrawingCost:
+    def _draw(self, wanted: Wanted, store: Store) -> DrawingCost:
         """An attempt that turns out to think is drawn again with its key, and room to finish."""
         thinking: set[tuple[str, int]] = set()
 
         def store_unless_thinking(row: Row) -> None:
-            is_cut_short = row["stop_reason"] == "length" and reply_start(row["text"]) != 0
-            if "thinking_tokens" in settings and is_cut_short:
+            if row["stop_reason"] == "length" and reply_start(row["text"]) != 0:
                 thinking.add((row["question_id"], row["attempt"]))
             else:
                 store(row)
 
-        cost = draw_with(prompts, wanted, store_unless_thinking)
+        first_store = store_unless_thinking if self._waits_for_thinking else store
+        cost = self._draw_with(self._prompts, wanted, first_store)
         if not thinking:
             return cost
-        unlimited = dataclasses.replace(decoding, max_new_tokens=None)
-        longer = unlimited.prompts(model, loaded.tokenizer, job.task, thinks=True)
-        return cost.redone(draw_with(longer, lambda q, number: (q.id, number) in thinking, store))
+        unlimited = dataclasses.replace(self._decoding, max_new_tokens=None)
+        longer = unlimited.prompts(self._model, self._loaded.tokenizer, self._job.task, thinks=True)
+        return cost.redone(self._draw_with(longer, lambda q, n: (q.id, n) in thinking, store))
 
-    result = job.fill(settings, draw, in_order=True)
-    if decoding.sampler.draws_candidates(model):
-        result["fallback_share"] = _fallback_share(job.out, model)
-    return result
+    def _draw_with(self, prompts: Prompts, wanted: Wanted, store: Store) -> DrawingCost:
+        return draw_attempts(
+            prompts,
+            self._job.task,
+            self._decoding,
+            self._job.settings.attempts,
+            store,
+            system=self._system,
+            wanted=wanted,
+            verifier=self._verifier,
+            batch_size=self._job.settings.batch_size,
+            kv_budget=self._kv_budget,
+        )
 
 
 def _fallback_share(out: Path, model: LanguageModel) -> float:
-    """The mean over the bank's attempts, of which older ones hold only a count."""
+    """The mean over the bank's attempts."""
     shares = [row["fallbacks"] / blocks_in(row["tokens"], model) for row in stored_rows(out)]
     return sum(shares) / max(len(shares), 1)
 
 
-def _sampler_settings(sampler: Sampler, model: Any) -> dict[str, Any]:
-    """Keys that the first banks lack appear only where they change a draw."""
-    settings = dataclasses.asdict(sampler)
-    del settings["plain_fallback"]
-    for key in (key for key in ("by_token", "min_p", "random_neighbours") if not settings[key]):
-        del settings[key]
-    if sampler.counts_blocks(model) and not sampler.plain_fallback:
-        settings["fallback"] = "by token"
-    return settings
+def _reads_tools(tokenizer: Tokenizer, chat: Chat) -> bool:
+    """Whether the template tells `tools` of None from none at all."""
+    undefined = dict.fromkeys(("tools", "documents"), jinja2.Undefined())
+    without = dataclasses.replace(chat, arguments={**undefined, **chat.arguments})
+    with contextlib.suppress(InputError):  # it cannot do without
+        return tokenizer.encode_chat("?", without) != tokenizer.encode_chat("?", chat)
+    return False
 
 
-def _rotary(model: Any) -> dict[str, Any]:
-    """Users turn on YaRN in config.json, which changes no weight."""
-    backbone = model.config.to_dict().get("backbone", {})
-    return {key: backbone.get(key) for key in ("rope_theta", "rope_scaling", "yarn")}
-
-
-def _once_misread(model: Any, tokenizer: Tokenizer, chat: Chat | None) -> dict[str, Any]:
-    """What the first two releases read otherwise, so that their banks take no other rows."""
-    settings: dict[str, Any] = {}
-    yarn = model.config.backbone.yarn
-    if yarn and yarn.attention_factor:
-        settings["attention_factor"] = yarn.attention_factor
-    if chat:
-        undefined = dict.fromkeys(("tools", "documents"), jinja2.Undefined())
-        before = dataclasses.replace(chat, arguments={**undefined, **chat.arguments})
-        with contextlib.suppress(InputError):  # the template then failed, and no bank was begun
-            if tokenizer.encode_chat("?", before) != tokenizer.encode_chat("?", chat):
-                settings["tools"] = "none"
-    return settings
-
-
-def _digest(model: Any, widened: bool) -> str:
+def _digest(model: LanguageModel, widened: bool) -> str:
     """The same wherever the model is stored, and different once it has trained further.
 
     If `widened`, matrices that stayed in bfloat16 count as the float32 ones that they equal.

@@ -1,6 +1,7 @@
 """A token model as a verifier."""
 
-from typing import Any, Self
+import math
+from typing import Self
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from calm_jax._util.paths import PathLike
 from calm_jax.core.types import exact_products
 from calm_jax.errors import InputError
 from calm_jax.io.load import load
-from calm_jax.models import Transformer
+from calm_jax.models import Model, Transformer
 from calm_jax.models.base import computes_in
 from calm_jax.text.tokenizer import Tokenizer
 
@@ -33,14 +34,16 @@ class Judge:
     It reads one attempt at a time, so that a score does not depend on the others.
     """
 
-    def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         if not isinstance(model, Transformer):
             raise InputError("A verifier needs logits. Give `verifier` a token model.")
         yes, no = tokenizer.encode_sequels(REPLIES)
         parting = [place for place, (a, b) in enumerate(zip(yes, no, strict=False)) if a != b]
         if not parting:
             raise InputError("The verifier's tokenizer cannot tell Yes from No. Choose another.")
-        self.model, self._tokenizer, self.programs = model, tokenizer, dict[int, Any]()
+        self.model = model
+        self._tokenizer = tokenizer
+        self.programs: dict[int, jax.stages.Compiled] = {}  # by the padded length
         self._common = yes[: parting[0]]  # such as a space that is a token of its own
         self._replies = np.array([yes[parting[0]], no[parting[0]]], np.int32)
 
@@ -50,23 +53,31 @@ class Judge:
         return cls(loaded.model, loaded.tokenizer)
 
     def compile(self, question: str, texts: list[str]) -> None:
-        for arguments in (self._arguments(question, text) for text in texts):
-            if arguments and (size := len(arguments[1])) not in self.programs:
-                with exact_products(computes_in(self.model)):
-                    self.programs[size] = _chance_of_yes.lower(*arguments).compile()
+        for text in texts:
+            ids = self._encoded(question, text)
+            if len(ids) <= self.model.context:
+                self._program(self._padded(ids))
 
     def __call__(self, question: str, texts: list[str]) -> list[float]:
-        self.compile(question, texts)
-        calls = (self._arguments(question, text) for text in texts)
-        scores = [self.programs[len(call[1])](*call) if call else np.nan for call in calls]
-        return list(map(float, scores))
+        return [self._score(self._encoded(question, text)) for text in texts]
 
-    def _arguments(self, question: str, text: str) -> tuple[Any, ...] | None:
-        """None for an attempt that does not fit the context, and so gets no score."""
+    def _score(self, ids: list[int]) -> float:
+        if len(ids) > self.model.context:
+            return math.nan
+        padded = self._padded(ids)
+        return float(self._program(padded)(self.model, padded, np.int32(len(ids)), self._replies))
+
+    def _encoded(self, question: str, text: str) -> list[int]:
         prompt = PROMPT.format(question=question, text=text.strip())
-        ids, context = self._tokenizer.encode(prompt) + self._common, self.model.context
-        if len(ids) > context:
-            return None
-        padded = np.zeros(min(max(2 ** (len(ids) - 1).bit_length(), _SHORTEST), context), np.int32)
-        padded[: len(ids)] = ids
-        return self.model, padded, np.int32(len(ids)), self._replies
+        return self._tokenizer.encode(prompt) + self._common
+
+    def _padded(self, ids: list[int]) -> np.ndarray:
+        size = max(2 ** (len(ids) - 1).bit_length(), _SHORTEST)
+        return np.pad(np.array(ids, np.int32), (0, min(size, self.model.context) - len(ids)))
+
+    def _program(self, padded: np.ndarray) -> jax.stages.Compiled:
+        if len(padded) not in self.programs:
+            with exact_products(computes_in(self.model)):
+                lowered = _chance_of_yes.lower(self.model, padded, np.int32(1), self._replies)
+                self.programs[len(padded)] = lowered.compile()
+        return self.programs[len(padded)]

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from calm_jax._util.types import Json
 from calm_jax.answers.banks.columns import TRUNCATED
 from calm_jax.answers.banks.foreign.openai import text_of
 from calm_jax.text.thinking import stop_place
@@ -35,7 +35,7 @@ class Reply:
         return bool(self.reasoning.strip()) and not self.text.strip() and self.stop_reason == "eos"
 
 
-def read_reply(response: Any, opening: str, stop: Sequence[str]) -> Reply:
+def read_reply(response: Json, opening: str, stop: Sequence[str]) -> Reply:
     """`opening` is the mark with which the prompt has opened the thinking, or "".
 
     A response without an attempt in it raises a ValueError, or the error of looking for one.
@@ -70,7 +70,7 @@ def read_reply(response: Any, opening: str, stop: Sequence[str]) -> Reply:
     )
 
 
-def _log_probabilities(logprobs: Mapping[str, Any]) -> tuple[list[float], list[list[float]]]:
+def _log_probabilities(logprobs: Mapping[str, Json]) -> tuple[list[float], list[list[float]]]:
     """Of each token that was drawn, and of the likeliest ones in its place."""
     entries = logprobs.get("content")
     if entries:

@@ -4,12 +4,13 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
+from calm_jax.settings.sampling import Distribution
 from calm_jax.text.chat import Chat
 
-Body = dict[str, Any]
+Body = JsonObject
 
 _ALTERNATIVES = 5  # of each token, which is the most that all servers give
 
@@ -39,6 +40,9 @@ _NEUTRAL: Body = {
 }
 # An attempt has the same distribution without these. We look for stop strings ourselves too.
 _DISPENSABLE = "logprobs", "top_logprobs", "seed", "stop"
+# llama.cpp's words for the penalties. Another server knows them by vLLM's.
+_PENALTY_ALIASES = "repeat_penalty", "repeat_last_n"
+_WHOLE_TEXT = 2**18  # tokens. llama.cpp looks at the last 64 by default
 _OURS = "n", "model", "messages", "prompt", "stream"
 
 
@@ -48,21 +52,20 @@ class Asking:
 
     model: str
     chat: Chat | None
-    sampling: Mapping[str, Any]  # temperature, top_k, top_p and min_p. None is not sent
-    sends_all: bool  # or only those four, to go on with a bank that began so
+    distribution: Distribution
     max_new_tokens: int | None  # None leaves it to the server
     thinking_tokens: int | None  # the limit instead, for a model that thinks outside a chat
     stop: Sequence[str]
-    request: Mapping[str, Any]  # further fields. None takes one out
+    request: Mapping[str, Json]  # further fields. None takes one out
 
     def __post_init__(self) -> None:
+        with_flags = {"seed", *self.distribution.to_dict()}
+        in_use = self.distribution.changed()
         for name, value in self.request.items():
-            has_flag = name in (*self.sampling, "seed")
-            is_in_use = self.sampling.get(name) not in (None, _NEUTRAL.get(name))
-            if name in _OURS or is_in_use or (has_flag and value is not None):
+            if name in _OURS or name in in_use or (name in with_flags and value is not None):
                 raise InputError(
-                    "`request` cannot set the prompt, the number of choices or the sampling. Use "
-                    "`attempts`, `temperature` and the like."
+                    f"`request` cannot set {name}. The prompt, the number of choices and the "
+                    "sampling come from `attempts`, `temperature` and the like."
                 )
 
     @property
@@ -80,8 +83,9 @@ class Asking:
 
     def body(self, prompt: str, seed: int) -> Body:
         """Asks for one choice, since servers differ in how they treat several."""
-        body = dict(_NEUTRAL) if self.sends_all else {}
-        body |= self.sampling
+        body = _NEUTRAL | self.distribution.changed()
+        if body["repetition_penalty"] != 1 or body["presence_penalty"] != 0:
+            body |= {"repeat_penalty": body["repetition_penalty"], "repeat_last_n": _WHOLE_TEXT}
         body |= {"model": self.model, "seed": seed, "max_tokens": self.max_new_tokens}
         body |= self.prompt_field(prompt)
         request = dict(self.request)
@@ -100,14 +104,22 @@ class Asking:
 
     def named_in(self, rejection: str, body: Body) -> list[str]:
         """The settings that a server objects to. One that it quotes with its value is an echo."""
-        settings = {*_NEUTRAL, *_DISPENSABLE, *self.request, "chat_template_kwargs"}
+        settings = {
+            *_NEUTRAL,
+            *_DISPENSABLE,
+            *_PENALTY_ALIASES,
+            *self.request,
+            "chat_template_kwargs",
+        }
         rejection = _in_one_spelling(rejection)
         for name, value in body.items():
             rejection = rejection.replace(_in_one_spelling(json.dumps({name: value})[1:-1]), " ")
         named = (name for name in body if re.search(rf"\b{re.escape(name)}\b", rejection))
         return [name for name in named if name in settings]
 
-    def can_do_without(self, name: str, value: Any) -> bool:
+    def can_do_without(self, name: str, value: Json) -> bool:
+        if name in _PENALTY_ALIASES and name not in self.request:
+            return True
         if name in _NEUTRAL:
             return bool(value == _NEUTRAL[name])
         return name in _DISPENSABLE and name not in self.request

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from calm_jax._store.digests import json_digest
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 
 KEY = "OPENAI_API_KEY"
@@ -26,7 +26,7 @@ def api_key() -> str:
 class Secrets:
     """The API key, and each string among a request's further fields that may be a key."""
 
-    def __init__(self, key: str, request: Mapping[str, Any]) -> None:
+    def __init__(self, key: str, request: Mapping[str, Json]) -> None:
         self._secrets = {key} - {""}
         for name, text in _strings(request):
             if text and (_SECRET_NAME.search(name) or len(text) >= _LONG):
@@ -46,7 +46,7 @@ class Secrets:
                 text = _without_runs(text, key, _LONG)
         return text
 
-    def for_record(self, value: Any, name: str = "") -> Any:
+    def for_record(self, value: Json, name: str = "") -> Json:
         """A key may be renewed, so it leaves no trace. What only may be one leaves a digest."""
         if isinstance(value, Mapping):
             return {field: self.for_record(inner, field) for field, inner in value.items()}
@@ -59,7 +59,7 @@ class Secrets:
         return "sha256:" + json_digest(value, 12)
 
 
-def _strings(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+def _strings(value: Json, name: str = "") -> Iterator[tuple[str, str]]:
     """Each string in a JSON value, after the name of its field."""
     if isinstance(value, str):
         yield name, value

@@ -4,28 +4,38 @@ import contextlib
 import dataclasses
 import queue
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from calm_jax._store.digests import digest_of
 from calm_jax._util.progress import warn
 from calm_jax.answers.banks.verifier import Verifier, verified
-from calm_jax.answers.banks.writer import attempt_row, begun_with
+from calm_jax.answers.banks.writer import attempt_row
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.errors import InputError, ServerError
-from calm_jax.sample.bank import BankJob, DrawingCost, Wanted, stored_rows
-from calm_jax.sample.options import ServerOptions
+from calm_jax.sample.bank import BankJob, DrawingCost, DrawnBank, Store, Wanted, stored_rows
 from calm_jax.sample.replies import Reply
 from calm_jax.sample.requests import Asking
 from calm_jax.sample.server import RequestFailed, RequestRefused, ServedModel, Server
-from calm_jax.text.columns import Row
-from calm_jax.text.thinking import has_thought
+from calm_jax.sample.verifiers import open_verifier
+from calm_jax.settings.banks import Serving
+from calm_jax.settings.sampling import Distribution
+from calm_jax.text.thinking import THINKING_TOKENS, has_thought
+from calm_jax.text.tokenizer import recommended_sampling
 
 _GIVE_UP = 3  # questions that fail with no success between them
 _REFUSALS = 100  # questions that are refused before any is answered
 _UNSPLIT = 16  # replies that are all reasoning, before any has a text
+
+# What no request can change: a kind of server, the settings that show it, and a word for it.
+_DIFFERENCES = [
+    ("sglang", {"top_p", "top_k"}, "top-p-first"),
+    ("vllm", {"top_p", "min_p"}, "min-p-first"),
+    ("sglang", {"repetition_penalty"}, "prompt-unpenalised"),
+    ("llamacpp", {"presence_penalty"}, "prompt-penalised"),
+]
 
 
 class Connection(NamedTuple):
@@ -42,77 +52,77 @@ class _Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def connect(url: str, options: ServerOptions) -> Iterator[Connection]:
+def connect(url: str, options: Serving) -> Iterator[Connection]:
     """An error or Ctrl-C cancels the requests that are under way."""
     server = Server(url, options)
     with start_blocking_portal() as portal:
         try:
-            yield Connection(server, portal.call(server.served_model, options.model), portal)
+            yield Connection(
+                server, portal.call(server.served_model, str(options.served_model)), portal
+            )
         finally:
             portal.call(server.close)
 
 
-def tags_for(model: ServedModel, asking: Asking) -> list[str]:
+def fill_from_server(job: BankJob) -> DrawnBank:
+    """The address is no part of a bank's identity, since its model may be served from elsewhere."""
+    settings = job.settings
+    with connect(str(settings.model), settings) as connection:
+        source = connection.model.source
+        sampling = job.sampling(lambda: recommended_sampling(source), source)
+        is_limit_ours = not job.chat and not settings.max_new_tokens
+        asking = Asking(
+            model=str(settings.served_model),
+            chat=job.chat,
+            distribution=Distribution.of(sampling),
+            max_new_tokens=job.task.max_new_tokens if is_limit_ours else settings.max_new_tokens,
+            thinking_tokens=THINKING_TOKENS if is_limit_ours else None,
+            stop=job.task.stop,
+            request=settings.request or {},
+        )
+        system = job.system(sampling, _differences(connection.model, asking))
+        identity = {
+            "system": system,
+            "served_model": asking.model,
+            "sent": "every setting",
+            **asking.distribution.changed(),
+            "request": connection.server.secrets.for_record(asking.request),
+            "max_new_tokens": asking.max_new_tokens,
+            "thinking_tokens": asking.thinking_tokens,
+        }
+        verifier = open_verifier(settings.verifier) if settings.verifier else None
+
+        def draw(wanted: Wanted, store: Store) -> DrawingCost:
+            intake = _Intake(job, system, connection, asking, verifier, store)
+            return _draw(job, connection, asking, wanted, intake)
+
+        return job.fill(identity, draw, served_model=str(connection.model))
+
+
+def _differences(model: ServedModel, asking: Asking) -> list[str]:
     """For a system's name, where a server draws from another distribution than our engine."""
-    if not asking.sends_all:
-        return []
     tags = [f"{name}={value:g}" for name, value in sorted(asking.further_sampling.items())]
-    # SGLang measures top-p on the whole vocabulary, and the others on what top-k has left.
-    has_top_p = asking.sampling["top_p"] < 1
-    if model.engine == "sglang" and has_top_p and asking.sampling["top_k"] > 0:
-        tags.append("top-p-first")
-    # vLLM measures it on what min-p has left too.
-    if model.engine == "vllm" and has_top_p and asking.sampling["min_p"] > 0:
-        tags.append("min-p-first")
+    in_use = asking.distribution.changed().keys()
+    for engine, settings, tag in _DIFFERENCES:
+        if model.engine == engine and settings <= in_use:
+            tags.append(tag)
     return tags
 
 
-def fill_from_server(
-    job: BankJob,
-    connection: Connection,
-    asking: Asking,
-    settings: Mapping[str, Any],
-    verifier: Verifier | None,
-    at_a_time: int,
-    seed: int,
-) -> dict[str, Any]:
-    """The address is no setting, since the same model may be served from elsewhere tomorrow."""
-    identity = {"served_model": asking.model, "seed": seed, **asking.sampling}
-    identity["request"] = _request_on_record(job, connection.server, asking)
-    identity["max_new_tokens"] = asking.max_new_tokens
-    if asking.sends_all:
-        identity |= {"sent": "every setting", "thinking_tokens": asking.thinking_tokens}
-
-    def draw(wanted: Wanted, store: Callable[[Row], None]) -> DrawingCost:
-        places = [(q, n) for q in job.task.questions for n in range(job.attempts) if wanted(q, n)]
-        if places and not asking.sends_all:
-            warn(
-                f"{job.out} was begun when penalties and the order of samplers were left to the "
-                "server, and goes on by that rule. Choose another `out` to have them set."
-            )
-        intake = _Intake(job, connection, asking, verifier, seed, store)
-        start = time.perf_counter()
-        with _asking_for(places, job, connection, asking, at_a_time, seed) as outcomes:
-            for _ in places:
-                intake.take(outcomes.get())
-                if intake.is_hopeless:
-                    break
-        intake.finish(len(places))
-        seconds = time.perf_counter() - start
-        return DrawingCost(intake.attempts, intake.tokens, seconds, seconds)
-
-    return job.fill({**identity, **settings}, draw, in_order=False)
-
-
-def _request_on_record(job: BankJob, server: Server, asking: Asking) -> Mapping[str, Any]:
-    """A bank from before keys were hidden may hold one, which a list of differences would show."""
-    hidden = server.secrets.for_record(asking.request)
-    begun = (begun_with(job.out) or {}).get("request", hidden)
-    if begun not in (hidden, asking.request):
-        raise InputError(
-            f"{job.out} was begun with another `request`. Restore it, or choose another `out`."
-        )
-    return begun
+def _draw(
+    job: BankJob, connection: Connection, asking: Asking, wanted: Wanted, intake: "_Intake"
+) -> DrawingCost:
+    numbers = range(job.settings.attempts)
+    places = [(q, n) for q in job.task.questions for n in numbers if wanted(q, n)]
+    start = time.perf_counter()
+    with _asking_for(places, job, connection, asking) as outcomes:
+        for _ in places:
+            intake.take(outcomes.get())
+            if intake.is_hopeless:
+                break
+    intake.finish(len(places))
+    seconds = time.perf_counter() - start
+    return DrawingCost(intake.attempts, intake.tokens, seconds, seconds)
 
 
 @contextlib.contextmanager
@@ -121,8 +131,6 @@ def _asking_for(
     job: BankJob,
     connection: Connection,
     asking: Asking,
-    at_a_time: int,
-    seed: int,
 ) -> Iterator[queue.SimpleQueue[_Outcome]]:
     """Gives the queue in which an outcome arrives for each of `places`."""
     outcomes = queue.SimpleQueue[_Outcome]()
@@ -130,7 +138,7 @@ def _asking_for(
 
     async def work() -> None:
         for question, number in waiting:
-            digest = bytes.fromhex(digest_of(f"{seed} {question.id} {number}"))
+            digest = bytes.fromhex(digest_of(f"{job.settings.seed} {question.id} {number}"))
             own_seed = int.from_bytes(digest[:4]) >> 1
             began = time.perf_counter()
             reply: Reply | Exception
@@ -142,7 +150,7 @@ def _asking_for(
                 reply = error
             outcomes.put(_Outcome(question, number, reply, time.perf_counter() - began))
 
-    workers = [connection.portal.start_task_soon(work) for _ in places[:at_a_time]]
+    workers = [connection.portal.start_task_soon(work) for _ in places[: job.settings.batch_size]]
     try:
         yield outcomes
     finally:
@@ -155,11 +163,11 @@ class _Intake:
     """Decides whether an outcome is a row, a gap, or the end of the command."""
 
     job: BankJob
+    system: str
     connection: Connection
     asking: Asking
     verifier: Verifier | None
-    seed: int
-    store: Callable[[Row], None]
+    store: Store
 
     def __post_init__(self) -> None:
         self.attempts = self.tokens = 0
@@ -219,13 +227,13 @@ class _Intake:
 
     def _store(self, outcome: _Outcome, reply: Reply) -> None:
         row = attempt_row(
-            self.job.system,
+            self.system,
             self.job.task,
             outcome.question,
             outcome.number,
             text=reply.text,
             tokens=reply.tokens,
-            seed=self.seed,
+            seed=self.job.settings.seed,
             stop_reason=reply.stop_reason,
             seconds=outcome.seconds,
             **reply.signals,
@@ -235,8 +243,8 @@ class _Intake:
             row["reasoning"] = reply.reasoning
         if reply.model:
             row["served_model"] = reply.model
-        temperature = self.asking.sampling["temperature"]
-        is_tempered = self.connection.model.engine == "sglang" and temperature not in (None, 0, 1)
+        temperature = self.asking.distribution.temperature
+        is_tempered = self.connection.model.engine == "sglang" and temperature not in (0, 1)
         if reply.signals and is_tempered:
             row["signal_temperature"] = temperature
         if self.verifier:

@@ -3,17 +3,18 @@
 import dataclasses
 import random
 import urllib.parse
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import anyio
 import openai
 
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError, ServerError
-from calm_jax.sample.options import ServerOptions
 from calm_jax.sample.replies import Filtered, Reply, read_reply
 from calm_jax.sample.requests import Asking, Body
 from calm_jax.sample.secrets import KEY, Secrets, api_key
+from calm_jax.settings.banks import Serving
 from calm_jax.text.thinking import after_thinking, opened_by
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds
@@ -60,9 +61,9 @@ class ServedModel:
 
 
 class Server:
-    def __init__(self, url: str, options: ServerOptions) -> None:
+    def __init__(self, url: str, options: Serving) -> None:
         key = api_key()
-        self.secrets = Secrets(key, options.request)
+        self.secrets = Secrets(key, options.request or {})
         self.name = self.secrets.out_of_reply(url)
         parts = urllib.parse.urlsplit(url)
         if parts.username or parts.password or parts.query or parts.fragment:
@@ -91,7 +92,7 @@ class Server:
         named = [card for card in cards if len(cards) == 1 or card.get("id") == name]
         return self._described(named[0], name) if named else ServedModel(name)
 
-    def _described(self, card: Mapping[str, Any], name: str) -> ServedModel:
+    def _described(self, card: JsonObject, name: str) -> ServedModel:
         return ServedModel(
             source=self.secrets.out_of_reply(str(card.get("root") or card.get("id") or name)),
             size=(card.get("meta") or {}).get("size"),

@@ -40,6 +40,13 @@ class Settings(Config):
         object.__setattr__(settings, "_named", tuple(keywords))
         return settings
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in fields_of(type(self)):
+            value = getattr(self, field.name)
+            if field.types == (float,) and value is not None:  # so that 0 and 0.0 are one identity
+                object.__setattr__(self, field.name, float(value))
+
     @staticmethod
     def _spelled(name: str) -> str:
         return f"`{name}`"

@@ -228,12 +228,18 @@ def test_calm_is_compressed_with_its_head_and_decoder(calm, text, tmp_path):
     assert 0 < relative_error(ours, theirs) < 0.05
 
 
+def assert_same_outputs(outputs, others):
+    for one, other in zip(outputs, others, strict=True):
+        within_rounding = pytest.approx(other["log_probabilities"], abs=1e-2)
+        assert one == other | {"log_probabilities": within_rounding}
+
+
 def test_offloading_changes_no_token_and_frees_the_layers(calm, compressed, tmp_path):
     folder, summary = compressed("rtn")
     options = "--prompt", "w1 w2", "--max-new-tokens", 8
     offloaded = calm("generate", folder, *options, "--offload")["outputs"]
     calm("export", folder, "--format", "hf", "--out", tmp_path)
-    assert offloaded == calm("generate", tmp_path, *options)["outputs"]
+    assert_same_outputs(offloaded, calm("generate", tmp_path, *options)["outputs"])
     embedding = summary["layers"][-1]
     assert resident_bytes(calm_jax.load(folder, offload=True).model) == embedding["bytes"] + 4 * 64
 
@@ -243,7 +249,7 @@ def test_bfloat16_weights_keep_their_size_and_their_tokens(calm, source, text):
     assert resident_bytes(model) == sum(t.nbytes for t in read_tensors(source).values())
     wide = "--weight-dtype", "float32"
     drawing = "generate", source, "--prompt", "w1 w2", "--max-new-tokens", 8
-    assert calm(*drawing, *wide)["outputs"] == calm(*drawing)["outputs"]
+    assert_same_outputs(calm(*drawing, *wide)["outputs"], calm(*drawing)["outputs"])
     scoring = "eval", source, "--data", text, "--metric", "perplexity", "--window", 64
     assert calm(*scoring, *wide)["perplexity"] == pytest.approx(calm(*scoring)["perplexity"])
 

@@ -129,11 +129,10 @@ def test_where_no_blocks_match_generation_goes_by_token(box, exact):
     assert result.fell_back.all() and fits(tally(result.value), exact_law(0.5, 8))
 
 
-def test_the_public_batch_sampler_and_an_old_banks_still_fall_back_on_a_plain_draw():
-    box, old = LazyBlackBox(10**9), Sampler(temperature=0.5, candidates=8, plain_fallback=True)
+def test_the_public_batch_sampler_falls_back_on_a_plain_draw():
+    box = LazyBlackBox(10**9)
     public = repeat(lambda key: sample_batch(lambda *a: box.draw(None, *a), key, 0.5, 8), 10_000)
     assert fits(tally(public.value), JOINT)
-    np.testing.assert_array_equal(repeat(lambda key: old(box, None, key), 10_000)[0], public.value)
 
 
 @pytest.mark.parametrize("temperature", [1 / 2, 1 / 5])

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import random_calm, reference
+from helpers import random_block, random_calm, random_transformer, reference
 from scipy import stats
 
 from calm_jax import InputError, Tokenizer, generate, init_model, preset
@@ -55,8 +55,17 @@ def test_cached_loop_equals_recomputing_everything(tokenizer):
         tokens += draw(hidden, jax.random.fold_in(key, step))[0].tolist()
     result = generate(model, tokenizer, words(*prompt), max_new_tokens=20, seed=3)
     assert result.outputs[0].tokens == tokens[8:]
-    assert len(set(tokens[8:])) > 3
+    assert len(set(tokens[8:])) > 3 and result.outputs[0].log_probabilities is None
     assert result.cache_bytes == 2 * 2 * 32 * 2 * 6 * 4 + 8  # a page of K and V a layer; the table
+
+
+@pytest.mark.parametrize("build", [random_transformer, random_block])
+def test_outputs_carry_the_models_own_log_probabilities(tokenizer, build):
+    model, prompt = build(), [5, 6, 7, 8]
+    [output] = generate(model, tokenizer, prompt, temperature=0.5, max_new_tokens=7).outputs
+    tokens = np.array([prompt + output.tokens + [0] * (8 - len(output.tokens))])
+    losses = model.loss_given(model(tokens), tokens)[0, len(prompt) - model.block_size :]
+    np.testing.assert_allclose(output.log_probabilities, -losses[: len(output.tokens)], atol=1e-4)
 
 
 @pytest.mark.parametrize("packing", ["documents", "paper"])

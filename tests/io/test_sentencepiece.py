@@ -5,8 +5,9 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-from calm_jax import Sample, Tokenizer
+from calm_jax import Tokenizer
 from calm_jax.data.tokenize import tokenize
+from calm_jax.decode.signals import Observed
 from calm_jax.decode.transcript import Transcript
 from calm_jax.text.readers import Piece
 
@@ -48,6 +49,6 @@ def test_a_cut_character_spoils_no_other(inner, drawn, limit, stop, text, count)
     prompts = [tokenizer.encode("é")]
     transcript = Transcript(tokenizer, prompts, limit, stop, lambda _, x: pieces.append(x))
     for end in range(4, 20, 4):
-        transcript.update(0, Sample(tokens[:end], np.ones(end), np.zeros(end)))
+        transcript.update(0, Observed(tokens[:end], np.ones(end), np.zeros(end), {}))
     assert "".join(pieces) == transcript.outputs[0].text == text
     assert len(transcript.outputs[0].tokens) == count

@@ -14,7 +14,7 @@ from scipy import special, stats
 import calm_jax
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.signals import Observer
+from calm_jax.decode.signals import ALL_SIGNALS, Observer
 from calm_jax.io.run import read_run
 from calm_jax.models.convert import with_token_model
 from calm_jax.plan import flops
@@ -72,7 +72,7 @@ def test_the_cache_gives_the_states_of_a_whole_pass_and_signals_their_likelihood
     def observe(model):
         first, caches = model.extend(model.empty_caches(2, 4), TOKENS[:, :12])
         last, _ = model.extend(caches, TOKENS[:, 12:])
-        seen = Observer(Sampler(top_k=5), 0)(model, last[0, 0], jax.random.key(0))
+        seen = Observer(Sampler(top_k=5), signals=ALL_SIGNALS)(model, last[0, 0], jax.random.key(0))
         losses = model.loss(jnp.append(TOKENS[0], seen.value)[None])[0, -4:]
         return jnp.concatenate([first, last], 1), model(TOKENS), seen, losses
 

@@ -1,10 +1,9 @@
 import dataclasses
 import json
+import shutil
 import signal
 import subprocess
 import sys
-import types
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -181,14 +180,6 @@ def test_attempts_are_independent_draws_that_are_cut_graded_and_verified(tmp_pat
         assert stats.binomtest(votes[chosen].sum(), 8 * chosen.sum(), chance).pvalue > 1e-3
 
 
-def test_nothing_counts_after_the_deadline(tmp_path, monkeypatch):
-    """The clock ticks once for each attempt that is delivered."""
-    rows = []
-    clock = types.SimpleNamespace(perf_counter=lambda: len(rows))
-    monkeypatch.setattr("calm_jax.sample.drawing.time", clock)
-    assert guess(tmp_path, 400, rows.append, deadline=20.5).attempts == len(rows) == 21
-
-
 def test_a_model_as_verifier(calm, folder, tmp_path):
     """Its tokenizer learns Yes and No in place of w1 and w2."""
     judge = hugging_face_folder("llama3", tmp_path)
@@ -233,20 +224,18 @@ def test_bad_input(calm, folder, tmp_path, options, cause):
     assert cause in calm.refused(*arguments)
 
 
-def test_a_bank_goes_on_under_the_fallback_that_it_began_with(calm, calm_run, folder, tmp_path):
-    command = *sample(calm_run, folder, "--candidates", 3, "--questions", 2), "--out"
-    old, whole, new = (tmp_path / f"{name}.jsonl" for name in ("old", "whole", "new"))
-    with mock.patch("calm_jax.sample.engine.begun_with", lambda out: {"temperature": 0.5}):
-        calm(*command, whole)
-        calm(*command, old, "--attempts", 1)
-    status, _, err = calm.run(*command, old)
-    assert status == 0 and "goes on by that rule" in " ".join(err.split())
-    assert sorted(rows_of(old), key=str) == sorted(rows_of(whole), key=str)
-    calm(*command, new, "--attempts", 1)
-    status, _, err = calm.run(*command, new)
-    assert status == 0 and "that rule" not in " ".join(err.split())
-    assert rows_of(new)[0]["settings"] != rows_of(old)[0]["settings"]
-    assert "by_token was None" in calm.refused(*command, new, "--by-token")
+def test_a_calm_bank_of_the_second_release_grows_and_one_of_the_first_does_not(calm, tmp_path):
+    bank = shutil.copytree(reference("release-2") / "bank", tmp_path / "bank") / "calm.jsonl"
+    command = "sample", reference("release-1") / "calm", "--task", "addition", "--out", bank
+    command += "--questions", 1, "--shots", 0, "--temperature", 0.5, "--candidates", 3
+    assert calm(*command, "--attempts", 2)["new_rows"] == 1
+    assert len({row["settings"] for row in rows_of(bank)}) == 1
+    assert "by_token was None" in calm.refused(*command, "--attempts", 3, "--by-token")
+
+    record = json.loads(bank.with_suffix(".jsonl.settings").read_text())
+    del record["settings"]["fallback"], record["sums"]
+    bank.with_suffix(".jsonl.settings").write_text(json.dumps(record))
+    assert "took a plain draw" in calm.refused(*command, "--attempts", 3)
 
 
 def test_the_share_of_blocks_that_fell_back_stands_beside_the_count(calm, folder, tmp_path):

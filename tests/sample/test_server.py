@@ -403,21 +403,14 @@ def test_a_reply_that_trickles_in_is_cut_off(calm, server, tmp_path):
     assert (status, rows(tmp_path / "a.jsonl")) == (1, []) and "--timeout of 0.5 s" in error
 
 
-def test_a_bank_of_the_second_release_goes_on_with_its_own_requests(calm, server, tmp_path):
-    shutil.copytree(reference("served-bank"), tmp_path, dirs_exist_ok=True)
-    options = "--questions", 1, "--temperature", 0.5, "--request", '{"min_p": null}'
-    result = calm(*command(server, tmp_path / "bank.jsonl", *options))
-    assert (result["rows"], result["new_rows"]) == (3, 2)
-    sent = {"model", "prompt", "seed", "max_tokens", "stop", "logprobs", "key"}
-    assert server.bodies[0].keys() == sent | {"temperature", "top_k", "top_p"}
-
-
-def test_such_a_bank_still_leaves_the_recommended_settings_to_the_server(calm, server, tmp_path):
-    shutil.copytree(reference("served-bank"), tmp_path, dirs_exist_ok=True)
-    options = "--questions", 1, "--chat", "--recommended", "--top-p", 0.9
-    result = calm(*command(server, tmp_path / "recommended.jsonl", *options))
-    assert (result["system"], result["new_rows"]) == ("m top-p=0.9 recommended", 2)
-    assert server.bodies[0].keys() & {"temperature", "top_k", "top_p", "min_p"} == {"top_p"}
+@pytest.mark.parametrize("name", ["bank.jsonl", "recommended.jsonl"])
+def test_a_bank_of_the_second_release_scores_and_does_not_grow(calm, server, tmp_path, name):
+    bank = shutil.copytree(reference("served-bank"), tmp_path / "old") / name
+    before = bank.read_bytes()
+    [system] = calm("score", bank)["systems"].values()
+    assert system["attempts"] == 1
+    assert "left penalties" in calm.refused(*command(server, bank, "--questions", 1))
+    assert bank.read_bytes() == before and not server.bodies
 
 
 def test_a_stop_string_before_a_lone_closing_mark_is_part_of_the_thinking():

@@ -37,7 +37,8 @@ def test_a_run_resumes_by_the_command_that_began_it(calm, name):
 def test_a_chat_bank_scores_and_does_not_grow(calm):
     before = Path("chat.jsonl").read_bytes()
     assert len(calm("score", "chat.jsonl")["systems"]) == 1
-    assert "chat" in calm.refused(*EXPECTED["sample"]["chat.jsonl"].split(), "--attempts", 2)
+    command = EXPECTED["sample"]["chat.jsonl"].split()
+    assert "gave a chat other prompts" in calm.refused(*command, "--attempts", 2)
     assert Path("chat.jsonl").read_bytes() == before
 
 
