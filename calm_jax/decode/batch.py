@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -20,11 +21,12 @@ from calm_jax.core.sharding import shards
 from calm_jax.core.trees import Flat, resident_bytes
 from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.decode import loop
+from calm_jax.decode.penalties import seen_in
 from calm_jax.decode.signals import Observed
 from calm_jax.errors import InputError
 from calm_jax.kernels import graphs
 from calm_jax.kernels.decoding_loop import DECODING_LOOP
-from calm_jax.models.base import LanguageModel
+from calm_jax.models.base import HasLogits, LanguageModel
 
 _SMALL_MODEL = 2**24  # bytes
 
@@ -49,6 +51,7 @@ class Attempt:
     index: int
     prompt_length: int  # blocks
     key: np.ndarray  # two words
+    prompt: tuple[int, ...] = ()  # its tokens
     drawn: int = 0
     seconds: float = 0.0  # its share of the device's time
     parts: list[Observed] = dataclasses.field(default_factory=list)
@@ -247,7 +250,27 @@ class Batch:
             table[slot, : len(pages)], keys[slot] = pages, attempt.key
             counts[:, slot] = attempt.prompt_length + drawn, drawn, self._limit - drawn
             rings[slot] = self.ledger.ring(attempt.index, attempt.prompt_length)
-        return loop.Slots._make([table, *counts, keys, rings if ring else None, self._forced()])
+        optional = rings if ring else None, self._forced(), self._seen()
+        return loop.Slots._make([table, *counts, keys, *optional])
+
+    def _seen(self) -> np.ndarray | None:
+        """Made anew for each call, so that forks, restarts and new attempts need no care."""
+        if not self._rules.sampler.penalises:
+            return None
+        seen = np.zeros((self.room.slots, self._vocab_size), np.uint8)
+        for slot, attempt in self.running.items():
+            prompt = itertools.dropwhile(lambda x: x == self._rules.filler, attempt.prompt)
+            drawn = [token for part in attempt.parts for token in part.value.ravel().tolist()]
+            seen[slot] = seen_in(list(prompt), drawn, self._vocab_size)
+        return seen
+
+    @functools.cached_property
+    def _vocab_size(self) -> int:
+        assert isinstance(self._model, HasLogits)
+        logits = jax.eval_shape(
+            lambda m, hidden: m.logits(hidden[0]), self._model, self._state.hidden
+        )
+        return len(logits)
 
     def _forced(self) -> np.ndarray | None:
         if not self._interruption:

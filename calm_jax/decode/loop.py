@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt8, UInt32
 
 from calm_jax.cache import EXACT, PagedCache
 from calm_jax.cache.branches import Trunk
@@ -19,6 +19,7 @@ from calm_jax.cache.size import CacheCapacity, CacheShape
 from calm_jax.core.mesh import target_device
 from calm_jax.core.sharding import constrain, shards, split_batch
 from calm_jax.core.trees import count_elements
+from calm_jax.decode.penalties import with_drawn
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.signals import Observer
 from calm_jax.kernels.paged_attention.pages import PAGE, Pages
@@ -36,6 +37,7 @@ class LoopRules(NamedTuple):
     sampler: Sampler | Observer
     stops: tuple[int, ...]  # tokens that end a sequence
     known_tokens: int | None = None  # the tokenizer's, which may be fewer than the model's
+    filler: int | None = None  # what fills up a prompt's first block
 
 
 class State(NamedTuple):
@@ -62,6 +64,7 @@ class Slots(NamedTuple):
     keys: UInt32[Array, "slots 2"]  # one for each sequence, so that none depends on its neighbours
     rings: Int[Array, "slots ring"] | None = None  # the exact pages, if there is a window
     forced: Int[Array, "slots steps"] | None = None  # tokens that replace draws, or -1
+    seen: UInt8[Array, "slots vocab"] | None = None  # if the sampler has penalties
 
 
 def _placed(state: State) -> State:
@@ -199,6 +202,7 @@ class _Progress(NamedTuple):
     active: Bool[Array, "slots"]
     step: Int[Array, ""]
     goes_on: Bool[Array, ""]
+    seen: UInt8[Array, "slots vocab"] | None
 
 
 def _as_fields(sample: PyTree) -> Float[Array, "fields"]:
@@ -248,14 +252,14 @@ def decode(
     """
     keys, busy = jax.random.wrap_key_data(slots.keys, impl="threefry2x32"), slots.left > 0
 
-    def draw(hidden: Array, step: Array | int) -> PyTree:
+    def draw(hidden: Array, seen: Array | None, step: Array | int) -> PyTree:
         step_keys = jax.vmap(jax.random.fold_in)(keys, slots.drawn + step)
         sample = functools.partial(rules.sampler, model, known_tokens=rules.known_tokens)
-        return _each_slot(sample, hidden, step_keys)
+        return _each_slot(sample, hidden, step_keys, seen)
 
     def turn(before: _Progress) -> _Progress:
         state, step = before.state, before.step
-        new = draw(state.hidden, step)
+        new = draw(state.hidden, before.seen, step)
         if slots.forced is not None:
             forced = slots.forced[:, step, None]
             new = new._replace(value=jnp.where(forced < 0, new.value, forced))
@@ -275,9 +279,11 @@ def decode(
         draws = lax.dynamic_update_index_in_dim(before.draws, fields, step, 1)
         gives_way = others_wait & (going != busy).any()
         goes_on = (step + 1 < steps) & going.any() & ~gives_way
-        return _Progress(state, draws, before.counts + before.active, going, step + 1, goes_on)
+        seen = None if before.seen is None else jax.vmap(with_drawn)(before.seen, new.value)
+        counts = before.counts + before.active
+        return _Progress(state, draws, counts, going, step + 1, goes_on, seen)
 
-    like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], draw(state.hidden, 0)))
+    like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], draw(state.hidden, slots.seen, 0)))
     first = _Progress(
         state._replace(pools=tuple(_sealed(pool, slots) for pool in state.pools)),
         draws=jnp.zeros((len(busy), MAX_STEPS, count_elements(like)), jnp.float32),
@@ -285,6 +291,7 @@ def decode(
         active=busy,
         step=jnp.int32(0),
         goes_on=(steps > 0) & busy.any(),
+        seen=slots.seen,
     )
     last = lax.while_loop(lambda progress: progress.goes_on, turn, first)
     samples = _from_fields(last.draws, like)

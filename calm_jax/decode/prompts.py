@@ -93,7 +93,8 @@ class Prompts:
         self.new_blocks = math.ceil(ending.max_new_tokens / model.block_size)
         ends = tokenizer.ids_containing(ending.stop) if ending.stops_early else ()
         known_tokens = tokenizer.rows_needed(model.block_size)
-        self.rules = LoopRules(observer, (*tokenizer.stops, *ends), known_tokens)
+        filler = tokenizer.filler(model.packing) if model.block_size > 1 else None
+        self.rules = LoopRules(observer, (*tokenizer.stops, *ends), known_tokens, filler)
 
     def __iter__(self) -> Iterator[EncodedPrompt]:
         return iter(self.encoded)

@@ -13,6 +13,7 @@ from calm_jax.core.random import weighted_choice
 from calm_jax.decode import by_token
 from calm_jax.decode.counting import Sample, order
 from calm_jax.decode.nucleus import choose_in_nucleus, total_weight, weight_above
+from calm_jax.decode.penalties import Seen, penalised, with_drawn
 from calm_jax.decode.semantic import Neighbours, with_neighbours
 from calm_jax.decode.temperature import batch_with, exact_with, sample_batch_lazily
 from calm_jax.errors import InputError
@@ -46,9 +47,18 @@ class Sampler(Sampling):
     def _truncates(self) -> bool:
         return bool(self.top_k) or self.top_p < 1 or self.min_p > 0
 
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0
+
     def check(self, model: LanguageModel) -> None:
         if isinstance(model, HasLogits):
             return
+        if self.penalises:
+            raise InputError(
+                "`repetition_penalty` and `presence_penalty` need logits for every token, which "
+                "this model does not have."
+            )
         order(self.temperature)
         if self.semantic or (self._truncates and not has_first_logits(model)):
             raise InputError(
@@ -85,11 +95,12 @@ class Sampler(Sampling):
         model: Any,
         hidden: Float[Array, "width"],
         key: PRNGKeyArray,
+        seen: Seen | None = None,
         known_tokens: int | None = None,
     ) -> Sample:
         """Logits past the `known_tokens` are left out. They round an output matrix up in size."""
         if isinstance(model, HasLogits):
-            return self._token_by_token(model, hidden, key, known_tokens)
+            return self._token_by_token(model, hidden, key, seen, known_tokens)
         if self.by_token and has_first_logits(model) and (self.temperature < 1 or self._truncates):
             token_key, rest_key = jax.random.split(key)
             logits = _only_first(known_tokens, model.first_logits(hidden))
@@ -100,17 +111,26 @@ class Sampler(Sampling):
         return self._from_draws(model, hidden, key)
 
     def _token_by_token(
-        self, model: Any, hidden: Array, key: PRNGKeyArray, known_tokens: int | None
+        self,
+        model: Any,
+        hidden: Array,
+        key: PRNGKeyArray,
+        seen: Seen | None,
+        known_tokens: int | None,
     ) -> Sample:
         tokens, fell_back = list[Array](), jnp.bool(False)
         for own_key in jax.random.split(key, model.block_size) if model.block_size > 1 else [key]:
             logits = _only_first(known_tokens, model.logits(hidden, *tokens))
+            if seen is not None:
+                logits = penalised(logits, seen, self.repetition_penalty, self.presence_penalty)
             if self.semantic:
                 token, was_plain = self._semantically(logits, model.neighbours, own_key)
                 fell_back |= was_plain
             else:
                 token = self._from_logits(logits, own_key)
             tokens.append(token)
+            if seen is not None:
+                seen = with_drawn(seen, token)
         return Sample(jnp.stack(tokens), jnp.int32(1), fell_back)
 
     def _from_draws(self, model: Any, hidden: Array, key: PRNGKeyArray) -> Sample:

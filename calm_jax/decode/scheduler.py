@@ -112,7 +112,7 @@ class Scheduler:
             if not self.batch.ledger.can_start(length, stop, copying=not is_last):
                 break
             slot, index = idle.pop(), self._waiting.popleft()
-            self.batch.running[slot] = Attempt(index, length, self._requests[index].key)
+            self.batch.running[slot] = Attempt(index, length, self._requests[index].key, tokens)
             chosen[slot] = True
             self.batch.ledger.fork(PROMPT, index, length, length)
             if is_last:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from calm_jax.decode.penalties import Seen
 from calm_jax.decode.sampler import Sampler
 from calm_jax.models.base import HasLogits, LanguageModel
 
@@ -33,14 +34,19 @@ class Observer:
     agreement_draws: int = 0  # further candidates for each block of a model without logits
     signals: tuple[str, ...] = (LOG_PROBABILITY,)  # of a model with logits
 
+    @property
+    def penalises(self) -> bool:
+        return self.sampler.penalises
+
     def __call__(
         self,
         model: LanguageModel,
         hidden: Float[Array, "width"],
         key: PRNGKeyArray,
+        seen: Seen | None = None,
         known_tokens: int | None = None,
     ) -> Observed:
-        block, draws, fell_back = self.sampler(model, hidden, key, known_tokens)
+        block, draws, fell_back = self.sampler(model, hidden, key, seen, known_tokens)
         if isinstance(model, HasLogits):
             # The compiler shares these logits with the sampler's, and drops unwanted signals.
             logits = [model.logits(hidden, *block[:place]) for place in range(len(block))]

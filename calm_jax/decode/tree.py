@@ -51,13 +51,15 @@ class Tree:
         """Drops the last prompt with its attempts, and reads this one."""
         self.drop([attempt.index for attempt in self.batch.running.values()])
         self.batch.drop_prompt()
+        self._tokens = tokens
         self._length = len(tokens) // self._block_size
         self._unpaid = self.batch.read_prompt(tokens, self._length)
 
     def start(self, keys: Mapping[int, np.ndarray]) -> None:
         chosen, copies = np.zeros(self.batch.room.slots, bool), self.batch.no_copies()
         for number, key in keys.items():
-            attempt = Attempt(number, self._length, key, seconds=self._unpaid / len(keys))
+            seconds = self._unpaid / len(keys)
+            attempt = Attempt(number, self._length, key, self._tokens, seconds=seconds)
             chosen[self._seat(attempt, PROMPT, copies)] = True
         self.batch.begin(chosen, copies)
         self._unpaid = 0.0

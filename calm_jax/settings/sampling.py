@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated
 
-from calm_jax._util.config import Bound, Count, NonNegative
+from calm_jax._util.config import Bound, Count, NonNegative, Positive
 from calm_jax.errors import InputError
 from calm_jax.settings import readers
 from calm_jax.settings.base import Help, Settings
@@ -32,6 +32,15 @@ class Distribution(Settings):
         float,
         Bound(lambda x: 0 <= x <= 1, "from 0 to 1"),
         Help("Then keep the tokens with this share of the likeliest one's probability.", "P"),
+    ] = 0.0
+    repetition_penalty: Annotated[
+        Positive,
+        Help("Above 1, it makes the tokens of the prompt and the reply less likely.", "R"),
+    ] = 1.0
+    presence_penalty: Annotated[
+        float,
+        Bound(lambda x: -2 <= x <= 2, "from -2 to 2"),
+        Help("Is taken from a token's logit once the reply has it.", "P"),
     ] = 0.0
 
 

@@ -280,6 +280,20 @@ def test_nothing_is_left_to_the_servers_defaults(calm, server, tmp_path):
     assert order == ["temperature", "top_k", "top_p", "min_p"]
 
 
+@pytest.mark.parametrize(
+    ("engine", "mark"),
+    [("vllm", ""), ("sglang", " prompt-unpenalised"), ("llamacpp", " prompt-penalised")],
+)
+def test_penalties_are_sent_in_each_servers_words(calm, server, tmp_path, engine, mark):
+    server.card = {"id": "m", "owned_by": engine}
+    flags = "--repetition-penalty", 1.1, "--presence-penalty", 0.5
+    result = calm(*command(server, tmp_path / "a.jsonl", *flags))
+    assert result["system"] == "m repetition-penalty=1.1 presence-penalty=0.5" + mark
+    body = server.bodies[0]
+    assert body["repetition_penalty"] == body["repeat_penalty"] == 1.1
+    assert body["presence_penalty"] == 0.5 and body["repeat_last_n"] > 100_000
+
+
 def test_recommended_settings_are_read_here_and_sent(calm, server, tmp_path):
     arguments = command(server, tmp_path / "a.jsonl", "--recommended")
     assert "in place of --recommended" in calm.refused(*arguments)
