@@ -1,20 +1,38 @@
 """`run_study`"""
 
 import os
-from typing import Any
+from typing import Literal, overload
 
-from calm_jax._util.overrides import Overrides
+from calm_jax._util.overrides import Overrides, read_overrides, without_none
 from calm_jax._util.paths import PathLike, as_path
-from calm_jax._util.results import LooseResult
 from calm_jax.errors import InputError
 from calm_jax.study.forecast import outlook
 from calm_jax.study.grid import read_study
 from calm_jax.study.processes import in_new_process
-from calm_jax.study.report import overview, write_report
+from calm_jax.study.report import StudyPlan, StudyResult, write_report
 from calm_jax.study.results import Results
 from calm_jax.study.run import StudyFolder
 
 
+@overload
+def run_study(
+    study: PathLike,
+    out: PathLike | None = None,
+    *,
+    overrides: Overrides = (),
+    dry_run: Literal[True],
+    **keys: object,
+) -> StudyPlan: ...
+@overload
+def run_study(
+    study: PathLike,
+    out: PathLike | None = None,
+    *,
+    overrides: Overrides = (),
+    shard: tuple[int, int] = (0, 1),
+    dry_run: Literal[False] = False,
+    **keys: object,
+) -> StudyResult: ...
 def run_study(
     study: PathLike,
     out: PathLike | None = None,
@@ -22,8 +40,8 @@ def run_study(
     overrides: Overrides = (),
     shard: tuple[int, int] = (0, 1),
     dry_run: bool = False,
-    **keys: Any,
-) -> LooseResult:
+    **keys: object,
+) -> StudyResult | StudyPlan:
     """Finds what delivers the most correct answers within a budget, as `calm study` does.
 
     Each cell runs in a process of its own. On an accelerator, call this before your own process
@@ -42,17 +60,17 @@ def run_study(
 
     Example:
         ```python
-        print(calm_jax.run_study("tiny-study", "studies/tiny").recommendation["sentence"])
+        print(calm_jax.run_study("tiny-study", "studies/tiny").recommendation.sentence)
         ```
     """
-    flags = {key: value for key, value in keys.items() if value is not None}
-    plan = read_study(os.fspath(study), overrides, flags)
+    changes = read_overrides(overrides, without_none(keys), example="attempts=4")
+    plan = read_study(os.fspath(study), changes)
     if dry_run:
         cells = [{"name": cell.name, **cell.labels} for cell in plan.cells]
-        return LooseResult({"cells": cells, "forecast": outlook(plan.settings, plan.cells)})
+        return StudyPlan(cells=cells, forecast=outlook(plan.settings, plan.cells))
     if not out:
         raise InputError("Give `out`, or `dry_run`.")
-    (folder := StudyFolder(plan, as_path(out), in_new_process)).run(*shard)
+    folder = StudyFolder(plan, as_path(out), in_new_process)
+    folder.run(*shard)
     with folder.lock("report"):  # or a worker that has seen fewer cells might write last
-        results = Results(folder)
-        return LooseResult(write_report(results, folder.out), overview=overview(results.outcomes))
+        return write_report(Results(folder), folder.out)

@@ -37,8 +37,8 @@ def split_difference(
     all_ours, all_theirs = map(_voted, sides, counts)
 
     def difference(gains: list[np.ndarray], losses: list[np.ndarray]) -> Estimate:
-        means = (np.clip(np.mean(rates, 0), 0, 1) for rates in (gains, losses))
-        found = paired_difference(next(means), next(means), cell.attempts.groups)
+        gained, lost = (np.clip(np.mean(rates, 0), 0, 1) for rates in (gains, losses))
+        found = paired_difference(gained, lost, cell.attempts.groups)
         return Estimate(*(len(gains) * x for x in found))
 
     return {
@@ -58,7 +58,8 @@ def main_cause(parts: dict[str, Estimate]) -> str | None:
 
 def _voted(figures: Figures, sizes: np.ndarray) -> np.ndarray:
     """Each question's chance that a vote among so many of its attempts is right."""
-    attempts, rates = figures.attempts, np.zeros(len(sizes))
+    attempts = figures.attempts
+    rates = np.zeros(len(sizes))
     assert attempts.answers is not None
     for count, size in set(zip(attempts.counts[sizes > 0], sizes[sizes > 0], strict=True)):
         alike = (attempts.counts == count) & (sizes == size)

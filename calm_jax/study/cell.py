@@ -4,12 +4,12 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import make_folder, write_atomically
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import progress
+from calm_jax._util.types import JsonObject
 from calm_jax.answers.banks.columns import DEADLINE, FORMAT_VERSION
 from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.banks.verifier import Verifier
@@ -30,7 +30,8 @@ from calm_jax.study.settings import Cell
 from calm_jax.study.strategies import STRATEGIES, Engine
 from calm_jax.text.columns import Row
 
-BANK, TUNING_BANK = "bank.jsonl", "tuning.jsonl"
+BANK = "bank.jsonl"
+TUNING_BANK = "tuning.jsonl"
 
 _PARTS = ".questions"  # a file for each one answered, so that a kill loses at most one
 _SLOTS = Manifest("slots.json", version=1)
@@ -49,7 +50,8 @@ def write_banks(
     cell: Cell, rules: CellRules, folder: Path, answer: Callable[[CellRules, range], list[Row]]
 ) -> str:
     """Gives the selector that it chose. `answer` takes the places of some of the questions."""
-    places, split = range(len(rules.task.questions)), cell.settings.tuning_questions
+    places = range(len(rules.task.questions))
+    split = cell.settings.tuning_questions
     tuning = answer(rules, places[:split])
     if all(row["stop_reason"] == DEADLINE for row in tuning):
         raise Infeasible(
@@ -94,10 +96,14 @@ class CellRun:
         verifier: Verifier | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._cell, self._settings, self._engine, self._folder = cell, cell.settings, engine, folder
-        self._rules, self._compile_seconds = rules_of(cell, task, verifier, clock), 0.0
+        self._cell = cell
+        self._settings = cell.settings
+        self._engine = engine
+        self._folder = folder
+        self._rules = rules_of(cell, task, verifier, clock)
+        self._compile_seconds = 0.0
 
-    def run(self, on_pace: Callable[[float], None] | None = None) -> dict[str, Any]:
+    def run(self, on_pace: Callable[[float], None] | None = None) -> JsonObject:
         """`on_pace` is told the seconds for an attempt, as soon as a question has shown them."""
         self._on_pace = on_pace
         self._fit(self._rules.task.questions[: min(self._settings.tuning_questions, PROBES)])
@@ -109,9 +115,11 @@ class CellRun:
         }
 
     def _fit(self, probes: Sequence[Question]) -> None:
-        engine, rules, parts = self._engine, self._rules, self._folder / _PARTS
+        engine, rules = self._engine, self._rules
+        parts = self._folder / _PARTS
         began = rules.clock()
-        if resumes := _SLOTS.is_in(parts):  # timing it again might give another number
+        resumes = _SLOTS.is_in(parts)
+        if resumes:  # timing it again might give another number
             engine.resize(_SLOTS.read(parts)["slots"])
         else:
             fit_memory(engine, self._cell.most_slots, self._settings.budget)
@@ -123,10 +131,12 @@ class CellRun:
         self._compile_seconds += rules.clock() - began
 
     def _answer(self, rules: CellRules, places: range) -> list[Row]:
-        rows, title = [], "Reported questions" if places.start else "Tuning questions"
+        rows = []
+        title = "Reported questions" if places.start else "Tuning questions"
         with progress(title, len(places)) as advance:
             for place in places:
-                if not (part := self._folder / _PARTS / f"{place}.json").exists():
+                part = self._folder / _PARTS / f"{place}.json"
+                if not part.exists():
                     new = self._ask(rules, rules.task.questions[place])
                     write_atomically(part, json.dumps(new, allow_nan=False))
                 rows += json.loads(part.read_bytes())
@@ -134,14 +144,16 @@ class CellRun:
         return rows
 
     def _ask(self, rules: CellRules, question: Question) -> list[Row]:
-        run, procedure = QuestionRun(rules, question), self._cell.procedure
+        procedure = self._cell.procedure
+        run = QuestionRun(rules, question)
         self._engine.ask(question)
         STRATEGIES[procedure.strategy](self._engine, run, procedure)
-        rows, memory = run.close(self._cell.is_independent), self._engine.memory()
+        rows = run.close(self._cell.is_independent)
+        memory = self._engine.memory()
         self._compile_seconds += run.compile_seconds
-        if on_pace := self._on_pace:
+        if self._on_pace:
+            self._on_pace(rows[0]["latency"] / len(rows))
             self._on_pace = None
-            on_pace(rows[0]["latency"] / len(rows))
         require_fit(memory, self._settings.budget, f"At the question {question.id}")
         return stamped(rows, sum(memory.values()))
 

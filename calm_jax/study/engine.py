@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from calm_jax.answers.banks.verifier import Verifier
 from calm_jax.answers.tasks.questions import Question
@@ -20,13 +20,14 @@ from calm_jax.study.question import Replies
 from calm_jax.text.tokenizer import Tokenizer
 
 
-def _on_a_device(tree: Any) -> int:
+def _on_a_device(tree: PyTree) -> int:
     arrays = [x for x in jax.tree.leaves(tree) if x.sharding.memory_kind != HOST_MEMORY]
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
-def _temporaries(program: Any) -> int:
+def _temporaries(program: jax.stages.Compiled) -> int:
     sizes = program.memory_analysis()
+    assert sizes
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
@@ -42,37 +43,43 @@ class ModelEngine:
         verifier: Verifier | None = None,
         forks: bool = False,
     ) -> None:
-        self._prompts = prompts = decoding.prompts(model, tokenizer, task)
-        self._model, self._decoding, self._forks = prompts.model, decoding, forks
+        prompts = decoding.prompts(model, tokenizer, task)
+        self._prompts = prompts
+        self._model = prompts.model
+        self._decoding = decoding
+        self._forks = forks
         self._by_id = dict(zip((question.id for question in task.questions), prompts, strict=True))
         self._lengths = {len(prompt.blocks) // model.block_size for prompt in prompts}
-        self.max_new_tokens, self._new_blocks = prompts.max_new_tokens, prompts.new_blocks
-        self._shape, self.slots = cache_shape(model, decoding.kv), 0
+        self.max_new_tokens = prompts.max_new_tokens
+        self._shape = cache_shape(model, decoding.kv)
+        self.slots = 0
         self._judge = verifier if isinstance(verifier, Judge) else None
-        self._measured: dict[Any, dict[str, int]] = {}
+        self._measured: dict[tuple[int, int], dict[str, int]] = {}
         if self._judge:
             for question in task.questions:
                 self._judge.compile(question.text, ["0", " the" * self.max_new_tokens])
 
     def least_bytes(self, slots: int) -> int:
         """What is known without compiling: the weights, and the cache if devices split it best."""
-        room = room_to_finish(self._lengths, self._new_blocks, slots, self._shape.ring)
+        room = room_to_finish(self._lengths, self._prompts.new_blocks, slots, self._shape.ring)
         cache = self._shape.nbytes(room._replace(width=0, ring=0)) // jax.device_count()
         return _on_a_device((self._model, self._judge and self._judge.model)) + cache
 
     def resize(self, slots: int) -> None:
         """Allocates and compiles, and runs no model."""
         if slots != self.slots:
-            self._tree: Any = None  # two pools at once might not fit
-            sizes = self._lengths, self._new_blocks, slots
+            if self.slots:
+                del self._tree  # two pools at once might not fit
+            sizes = self._lengths, self._prompts.new_blocks, slots
             closing = self._prompts.interruption(lambda _: self._prompt)
             rules = self._prompts.rules
-            self._tree = Tree(self._model, rules, self._shape, *sizes, self._forks, closing)
+            self._tree: Tree = Tree(self._model, rules, self._shape, *sizes, self._forks, closing)
             self.slots = slots
 
     def memory(self) -> dict[str, int]:
         """Measured again only for other slots, or when a verifier has compiled more."""
-        if (key := (self.slots, self._judge and len(self._judge.programs))) not in self._measured:
+        key = self.slots, len(self._judge.programs) if self._judge else 0
+        if key not in self._measured:
             self._measured[key] = self._measure()
         return self._measured[key]
 
@@ -106,7 +113,8 @@ class ModelEngine:
             output = self._prompts.read(self._prompt, attempt)
             reply = measured(output, attempt) | self._decoding.fallback_column(output, self._model)
             goes_on = reply["stop_reason"] == "length" and not has_ended
-            (running if goes_on else ended)[attempt.index] = reply
+            replies = running if goes_on else ended
+            replies[attempt.index] = reply
         self.drop(ended)
         return ended, running
 

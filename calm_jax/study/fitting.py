@@ -25,7 +25,8 @@ class Infeasible(InputError):
 
 
 def require_fit(memory: dict[str, int], budget: int | None, when: str) -> None:
-    if budget is not None and (peak := sum(memory.values())) > budget:
+    peak = sum(memory.values())
+    if budget is not None and peak > budget:
         parts = ", ".join(f"{name} {show_bytes(size)}" for name, size in memory.items() if size)
         raise Infeasible(
             f"{when} it needs {show_bytes(peak)} ({parts}), and the budget is {show_bytes(budget)}."
@@ -41,10 +42,12 @@ def fit_memory(engine: Engine, most: int, budget: int | None) -> None:
         return engine.resize(most)
     require_fit({"weights and cache": engine.least_bytes(1)}, budget, "For one attempt")
     slots = bisect.bisect_right(range(1, most + 1), budget, key=engine.least_bytes)
-    fits, too_many = (0, 0), None  # slots, and their peak
+    fits = 0, 0  # slots, and their peak
+    too_many = None
     for trial in range(_TRIALS):
         engine.resize(slots)
-        if (peak := sum(engine.memory().values())) <= budget:
+        peak = sum(engine.memory().values())
+        if peak <= budget:
             fits = slots, peak
         else:
             too_many = slots, peak
@@ -79,7 +82,8 @@ def seconds_for_half(rows: Iterable[Row], slots: int) -> float:
 
 def fit_deadline(engine: Engine, rules: CellRules, questions: Sequence[Question]) -> None:
     """Lowers the slots until half of a full batch ends well in time, at each of `questions`."""
-    allowed, slower = SHARE_OF_DEADLINE * rules.deadline, None
+    allowed = SHARE_OF_DEADLINE * rules.deadline
+    slower = None  # the slots and the seconds of the last trial
 
     def time_batch(question: Question) -> tuple[float, bool]:
         """The seconds, and whether they are more than a lower bound."""
@@ -90,8 +94,10 @@ def fit_deadline(engine: Engine, rules: CellRules, questions: Sequence[Question]
         seconds = seconds_for_half(run.rows, engine.slots)
         return min(seconds, run.seconds), seconds < math.inf
 
-    while (slots := engine.slots) > 1:
-        if not (late := next((t for t in map(time_batch, questions) if t[0] > allowed), None)):
+    while engine.slots > 1:
+        slots = engine.slots
+        late = next((trial for trial in map(time_batch, questions) if trial[0] > allowed), None)
+        if not late:
             return
         seconds, is_known = late
         fewer = slots * allowed / seconds

@@ -1,23 +1,24 @@
 """From a study's file and overrides to its cells."""
 
 import contextlib
-import fractions
 import itertools
-import math
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from calm_jax._util.config import from_dict, unknown_key
-from calm_jax._util.overrides import Overrides, assign, read_overrides
+from calm_jax._util.overrides import Overrides, assign, read_overrides, values_of
 from calm_jax._util.paths import Path, absolute, as_path, is_file
-from calm_jax._util.yaml_files import parse_yaml, read_yaml
+from calm_jax._util.types import Json, JsonObject
+from calm_jax._util.yaml_files import read_yaml
 from calm_jax.answers.banks.verifier import names_function
 from calm_jax.answers.tasks.functions import open_function
 from calm_jax.answers.tasks.task import TASKS
 from calm_jax.cache import CacheFormat
 from calm_jax.core.mesh import read_mesh
 from calm_jax.errors import InputError
+from calm_jax.experiments.grid import Labels, combinations
+from calm_jax.settings.readers import fraction
 from calm_jax.study.settings import (
     CALIBRATION_QUESTIONS,
     MODES,
@@ -36,6 +37,7 @@ MAX_CELLS = 256
 
 _SHIPPED = PRESETS / "studies"
 _AXES = "modes", "models", "weights", "kv", "decoding", "selectors"
+_KEYS = [*Conditions().to_dict(), *_AXES]
 _FILES = "task", "examples", "template", "grader", "verifier", "calibration", "models", "kv"
 _FOLDERS = "verifier", "calibration", "models"  # the keys of those that may also name a folder
 _BUILT_IN = {"task": TASKS, "kv": ("exact",), "calibration": (OWN_TEXT,)}
@@ -47,94 +49,138 @@ _LABEL = re.compile(r"[^/\x00-\x1f\x7f-\x9f]{1,60}")
 class Study(NamedTuple):
     settings: Conditions  # of the first budget
     cells: list[Cell]
-    source: dict[str, Any]  # a file with this content gives the same study
+    source: JsonObject  # a file with this content gives the same study
 
 
 def shipped() -> list[str]:
     return sorted(file.stem for file in _SHIPPED.glob("*.yaml"))
 
 
-def read_study(name: str, *overrides: Overrides) -> Study:
+def read_study(name: str, overrides: Overrides = ()) -> Study:
     """Checks all that can be checked without a model."""
-    if not is_file(path := _SHIPPED / f"{name}.yaml" if name in shipped() else as_path(name)):
-        raise InputError(f"{name} is neither a file nor a study ({', '.join(shipped())}).")
-    raw = _with_paths(path, read_yaml(path))
-    for case, keys in raw["cases"].items() if isinstance(raw.get("cases"), dict) else ():
-        raw["cases"][case] = _with_paths(path, keys) if isinstance(keys, dict) else keys
-    for key, value in read_overrides(*overrides, example="attempts=4").items():
+    raw = _read(name)
+    for key, value in read_overrides(overrides, example="attempts=4").items():
         assign(raw, key, value)
-    known = [*Conditions().to_dict(), *_AXES]
-    for key in (key for key in raw if key not in (*known, "cases")):
-        raise unknown_key(str(key), [*known, "cases"])
-    budgets = dict(_budgets(raw, known))
+    _require_known(raw, [*_KEYS, "cases"])
+    budgets = dict(_budgets(raw))
     cells: list[Cell] = []
     for label, keys in budgets.items():
         cells += _cells(keys, {"budget": label} if len(budgets) > 1 else {}, len(cells))
     return Study(cells[0].settings, cells, raw)
 
 
-def _budgets(raw: dict[str, Any], known: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _read(name: str) -> JsonObject:
+    path = _SHIPPED / f"{name}.yaml" if name in shipped() else as_path(name)
+    if not is_file(path):
+        raise InputError(f"{name} is neither a file nor a study ({', '.join(shipped())}).")
+    raw = _with_paths(path, read_yaml(path))
+    if isinstance(raw.get("cases"), dict):
+        for case, keys in raw["cases"].items():
+            raw["cases"][case] = _with_paths(path, keys) if isinstance(keys, dict) else keys
+    return raw
+
+
+def _require_known(raw: JsonObject, known: list[str]) -> None:
+    unknown = [key for key in raw if key not in known]
+    if unknown:
+        raise unknown_key(str(unknown[0]), known)
+
+
+def _budgets(raw: JsonObject) -> Iterator[tuple[str, JsonObject]]:
     """Each case with each of its memories and deadlines: a name, and all of its keys."""
     common = {key: value for key, value in raw.items() if key != "cases"}
-    if not isinstance(raw.get("cases") or {}, dict):
-        raise InputError("cases holds named changes, as in `tight: {memory: 1GiB}`.")
-    for case, changes in (_named(raw, "cases", None) if raw.get("cases") else {"": {}}).items():
-        if not isinstance(changes := changes or {}, dict):
-            raise InputError(f"cases.{case} holds keys, as in `{case}: {{memory: 1GiB}}`.")
-        for key in changes:
-            if key not in known:
-                raise unknown_key(str(key), known)
-            if key in _COMMON:
-                raise InputError(f"All cases share the key {key}, so move it out of cases.{case}.")
+    for case, changes in _cases(raw).items():
         keys = common | changes
-        memories, deadlines = _values(keys, "memory"), _values(keys, "deadline")
+        memories = _values(keys, "memory")
+        deadlines = _values(keys, "deadline")
         for memory, deadline in itertools.product(memories, deadlines):
-            words = case, f"{memory}" * (len(memories) > 1), f"{deadline}s" * (len(deadlines) > 1)
-            yield " ".join(filter(None, words)), keys | {"memory": memory, "deadline": deadline}
+            words = [case] if case else []
+            if len(memories) > 1:
+                words.append(str(memory))
+            if len(deadlines) > 1:
+                words.append(f"{deadline}s")
+            yield " ".join(words), keys | {"memory": memory, "deadline": deadline}
 
 
-def _values(raw: dict[str, Any], key: str) -> list[Any]:
-    if isinstance(value := raw.get(key), str) and "," in value:
-        if key == "memory" and re.search(r"\d,\d[\d.]* ?[a-zA-Z]", value):
-            raise InputError(f"memory: {value} may be one size or two. Give each size its unit.")
-        if re.fullmatch(r"\d+,\d+", value.strip()):
-            one, two = value.replace(",", "."), value.replace(",", ", ")
-            raise InputError(f"{key}: {value} may be one value or two. Write {one} or [{two}].")
-        value = parse_yaml(f"[{value}]", key)
-    if not isinstance(value, list):
-        return [value]
-    if not 1 <= len(value) <= _MAX_VALUES or not all(
-        isinstance(v, str | int | float) for v in value
-    ):
+def _cases(raw: JsonObject) -> dict[str, JsonObject]:
+    if not raw.get("cases"):
+        return {"": {}}
+    if not isinstance(raw["cases"], dict):
+        raise InputError("cases holds named changes, as in `tight: {memory: 1GiB}`.")
+    cases = {case: changes or {} for case, changes in _named(raw, "cases", None).items()}
+    for case, changes in cases.items():
+        if not isinstance(changes, dict):
+            raise InputError(f"cases.{case} holds keys, as in `{case}: {{memory: 1GiB}}`.")
+        _require_known(changes, _KEYS)
+        shared = [key for key in changes if key in _COMMON]
+        if shared:
+            raise InputError(
+                f"All cases share the key {shared[0]}, so move it out of cases.{case}."
+            )
+    return cases
+
+
+def _values(raw: JsonObject, key: str) -> list[Json]:
+    value = raw.get(key)
+    if isinstance(value, str):
+        _require_unambiguous(key, value)
+    values = values_of(key, value)
+    are_single = all(isinstance(one, str | int | float) for one in values)
+    if values != [value] and not (are_single and 1 <= len(values) <= _MAX_VALUES):
         raise InputError(f"`{key}` takes one value, or a list of at most {_MAX_VALUES}.")
-    return value
+    return values
 
 
-def _cells(raw: dict[str, Any], budget: dict[str, str], earlier: int) -> list[Cell]:
+def _require_unambiguous(key: str, value: str) -> None:
+    """A comma may also stand inside a number."""
+    if key == "memory" and re.search(r"\d,\d[\d.]* ?[a-zA-Z]", value):
+        raise InputError(f"memory: {value} may be one size or two. Give each size its unit.")
+    if re.fullmatch(r"\d+,\d+", value.strip()):
+        one, two = value.replace(",", "."), value.replace(",", ", ")
+        raise InputError(f"{key}: {value} may be one value or two. Write {one} or [{two}].")
+
+
+def _cells(raw: JsonObject, budget: Labels, earlier: int) -> list[Cell]:
     if type(raw.get("memory")) is int:
         raw["memory"] = str(raw["memory"])
     settings = from_dict(Conditions, {k: v for k, v in raw.items() if k not in _AXES})
-    modes = _choices(raw, "modes", list(MODES)[: 1 + bool(settings.deadline)], tuple(MODES))
-    selectors = _choices(raw, "selectors", ["majority"], SELECTORS)
-    cheap = tuple(selector for selector in selectors if selector != "verifier")
-    axes: dict[str, dict[str, Any]] = {
-        "mode": {mode: mode for mode in modes},
-        "model": {label: _model(label, v) for label, v in _named(raw, "models", None).items()},
-        "weights": {w.lower(): Weights.parse(w.lower()) for w in _words(raw, "weights", ["dense"])},
-        "kv": _named(raw, "kv", ["exact"]),
-        "decoding": {label: _procedure(label, v) for label, v in _decodings(raw).items()},
+    modes = _choices(raw, "modes", list(MODES) if settings.deadline else ["attempts"], tuple(MODES))
+    selectors = _selector_groups(_choices(raw, "selectors", ["majority"], SELECTORS))
+    models = {label: _model(label, value) for label, value in _named(raw, "models", None).items()}
+    weights = {w.lower(): Weights.parse(w.lower()) for w in _words(raw, "weights", ["dense"])}
+    caches = _named(raw, "kv", ["exact"])
+    procedures = {label: _procedure(label, value) for label, value in _decodings(raw).items()}
+    axes: dict[str, Collection[str]] = {
+        "mode": modes,
+        "model": models,
+        "weights": weights,
+        "kv": caches,
+        "decoding": procedures,
+        "selectors": selectors,
     }
-    groups = [group for group in (cheap, ("verifier",) * ("verifier" in selectors)) if group]
-    if (count := earlier + math.prod(map(len, axes.values())) * len(groups)) > MAX_CELLS:
-        raise InputError(f"The study reaches {count:,} cells, and the limit is {MAX_CELLS}.")
-    cells = []
-    for *point, group in itertools.product(*(axis.items() for axis in axes.values()), groups):
-        labels, (_, model, weights, kv, procedure) = zip(*point, strict=True)
-        named = budget | dict(zip(axes, labels, strict=True))
-        chosen = tuple(map(str, group))
-        cells.append(Cell(named, model, weights, str(kv), procedure, chosen, settings))
+    cells = [
+        Cell(
+            labels=budget | {axis: point[axis] for axis in axes if axis != "selectors"},
+            model=models[point["model"]],
+            weights=weights[point["weights"]],
+            kv=str(caches[point["kv"]]),
+            procedure=procedures[point["decoding"]],
+            selectors=selectors[point["selectors"]],
+            settings=settings,
+        )
+        for point in combinations(axes, MAX_CELLS, earlier)
+    ]
     _check(settings, cells)
     return cells
+
+
+def _selector_groups(selectors: list[str]) -> dict[str, tuple[str, ...]]:
+    """A verifier costs time and memory, so it gets cells of its own."""
+    groups = {
+        "free": tuple(selector for selector in selectors if selector != "verifier"),
+        "verifier": tuple(selector for selector in selectors if selector == "verifier"),
+    }
+    return {name: group for name, group in groups.items() if group}
 
 
 def _check(settings: Conditions, cells: list[Cell]) -> None:
@@ -147,8 +193,8 @@ def _check(settings: Conditions, cells: list[Cell]) -> None:
     for kv in {cell.kv for cell in cells}:
         CacheFormat.parse(kv)
     read_mesh(settings.mesh)
-    for cell in (cell for cell in cells if cell.procedure.strategy == "search"):
-        if cell.procedure.beam >= cell.most_slots:
+    for cell in cells:
+        if cell.procedure.strategy == "search" and cell.procedure.beam >= cell.most_slots:
             raise InputError(
                 f"A beam of {cell.procedure.beam} would keep every prefix. It must be less than "
                 "the attempts, and than batch_size."
@@ -171,11 +217,11 @@ def _check(settings: Conditions, cells: list[Cell]) -> None:
     settings.open_task(max((recipe.questions for recipe in recipes), default=0))
 
 
-def _with_paths(file: Path, keys: dict[str, Any]) -> dict[str, Any]:
+def _with_paths(file: Path, keys: JsonObject) -> JsonObject:
     return keys | {key: _beside(file, key, keys[key]) for key in _FILES if key in keys}
 
 
-def _beside(file: Path, key: str, value: Any, depth: int = 3) -> Any:
+def _beside(file: Path, key: str, value: Json, depth: int = 3) -> Json:
     """A name that exists beside the study's file is that path, wherever the command runs."""
     if isinstance(value, list | dict) and depth and len(value) <= MAX_CELLS:
         if isinstance(value, list):
@@ -195,7 +241,7 @@ def _beside(file: Path, key: str, value: Any, depth: int = 3) -> Any:
     return value
 
 
-def _words(raw: dict[str, Any], key: str, default: list[str] | None) -> list[str]:
+def _words(raw: JsonObject, key: str, default: list[str] | None) -> list[str]:
     value = raw.get(key, default)
     words = value.split(",") if isinstance(value, str) else value
     if not (words and isinstance(words, list) and all(isinstance(w, str) for w in words)):
@@ -203,27 +249,29 @@ def _words(raw: dict[str, Any], key: str, default: list[str] | None) -> list[str
     return list(dict.fromkeys(word.strip() for word in words))
 
 
-def _choices(
-    raw: dict[str, Any], key: str, default: list[str], known: tuple[str, ...]
-) -> list[str]:
+def _choices(raw: JsonObject, key: str, default: list[str], known: tuple[str, ...]) -> list[str]:
     words = list(dict.fromkeys(word.lower() for word in _words(raw, key, default)))
-    for word in (word for word in words if word not in known):
-        raise InputError(f"{key} takes {', '.join(known)}, and not {word!r}.")
+    unknown = [word for word in words if word not in known]
+    if unknown:
+        raise InputError(f"{key} takes {', '.join(known)}, and not {unknown[0]!r}.")
     return words
 
 
-def _named(raw: dict[str, Any], key: str, default: list[str] | None) -> dict[str, Any]:
+def _named(raw: JsonObject, key: str, default: list[str] | None) -> JsonObject:
     """A list's entries are named after their last parts."""
-    if not (raw.get(key) and isinstance(named := raw[key], dict)):
+    named = raw.get(key)
+    if not (named and isinstance(named, dict)):
         words = _words(raw, key, default)
-        if len(named := {as_path(word).name: word for word in words}) < len(words):
+        named = {as_path(word).name: word for word in words}
+        if len(named) < len(words):
             raise InputError(f"Two entries of {key} end alike. Name each, as in `a: {words[0]}`.")
-    for label in (label for label in named if not _LABEL.fullmatch(str(label))):
-        raise InputError(f"In {key}, the name {label!r} must be 1 to 60 characters without a /.")
+    unfit = [label for label in named if not _LABEL.fullmatch(str(label))]
+    if unfit:
+        raise InputError(f"In {key}, the name {unfit[0]!r} must be 1 to 60 characters without a /.")
     return {str(label): value for label, value in named.items()}
 
 
-def _decodings(raw: dict[str, Any]) -> dict[str, Any]:
+def _decodings(raw: JsonObject) -> JsonObject:
     given = raw.get("decoding") or {}
     if not isinstance(given, dict):
         raise InputError("decoding holds named settings, as in `warm: {temperature: 0.7}`.")
@@ -234,13 +282,14 @@ def _decodings(raw: dict[str, Any]) -> dict[str, Any]:
     return {"plain": given} if is_single else _named(raw, "decoding", None)
 
 
-def _procedure(label: str, raw: Any) -> Procedure:
-    if isinstance(raw, dict) and re.fullmatch(r"\d+/[1-9]\d*", str(raw.get("temperature"))[:20]):
-        raw = raw | {"temperature": float(fractions.Fraction(raw["temperature"]))}
+def _procedure(label: str, raw: Json) -> Procedure:
+    if isinstance(raw, dict) and isinstance(raw.get("temperature"), str):
+        with contextlib.suppress(ValueError):  # `from_dict` then says what is wrong
+            raw = raw | {"temperature": fraction(raw["temperature"])}
     return from_dict(Procedure, raw or {}, f"decoding.{label}.")
 
 
-def _model(label: str, raw: Any) -> str | Recipe:
+def _model(label: str, raw: Json) -> str | Recipe:
     if isinstance(raw, str):
         return raw
     recipe = from_dict(Recipe, raw, f"models.{label}.")

@@ -3,11 +3,12 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from calm_jax._util.paths import Path
+from calm_jax._util.types import JsonObject
 from calm_jax.answers.banks.columns import DEADLINE
 from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.stats.figures import Figures, ScoreSettings
@@ -47,7 +48,7 @@ class Outcome:
     number: int
     cell: Cell
     folder: Path
-    record: dict[str, Any]
+    record: JsonObject
     figures: Figures | None = None
     tuning: float = 0.0  # the accuracy that its selector delivered on the tuning questions
     shortfalls: Shortfalls = dataclasses.field(default=Shortfalls())
@@ -67,7 +68,7 @@ class Outcome:
         return self.record["status"] in ("pending", "failed")
 
     @property
-    def tree(self) -> dict[str, Any]:
+    def tree(self) -> JsonObject:
         return self.figures.tree if self.figures else {}
 
     @property
@@ -76,7 +77,8 @@ class Outcome:
 
     def cut_short(self) -> set[str]:
         """The questions at which under half of the first batch ended in time."""
-        slots, ended = self.record["slots"], collections.Counter[str]()
+        slots = self.record["slots"]
+        ended = collections.Counter[str]()
         for row in read_rows(self.folder / BANK):
             ended[row["question_id"]] += row["attempt"] < slots and row["stop_reason"] != DEADLINE
         return {question for question, count in ended.items() if 2 * count < slots}
@@ -90,10 +92,11 @@ class Outcome:
         is_full = self.record["slots"] >= (cell.procedure.batch_size or cell.settings.batch_size)
         return "batch_size" if is_full else None
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """A figure of a cell that is not done is None, and never 0."""
-        tree, record, done = self.tree, dict(self.record), bool(self.figures)
-        record.pop("format_version", None)
+        tree = self.tree
+        done = bool(self.figures)
+        record = {key: value for key, value in self.record.items() if key != "format_version"}
         return {
             "name": self.cell.name,
             **self.cell.labels,

@@ -1,13 +1,16 @@
 """A study's pictures: accuracy against cost, and the best cell for each budget."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from calm_jax.answers.report.summary import show_rate
 from calm_jax.cache.size import show_bytes
 from calm_jax.study.outcome import Outcome, is_mostly_cut_off
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 COSTS = {
     "memory": ("Measured peak memory, MiB", lambda tree: tree["peak_bytes"] / 2**20),
@@ -28,7 +31,7 @@ def frontier(points: list[tuple[float, float]]) -> list[int]:
     return places
 
 
-def draw_frontier(done: list[Outcome], cost: str, axes: Any, has_legend: bool = True) -> None:
+def draw_frontier(done: list[Outcome], cost: str, axes: "Axes", has_legend: bool = True) -> None:
     """A colour stands for a model with its weights, and a marker for a cache with its decoding."""
     label, measure = COSTS[cost]
     varying = [key for key in done[0].cell.labels if len({o.cell.labels[key] for o in done}) > 1]
@@ -39,7 +42,8 @@ def draw_frontier(done: list[Outcome], cost: str, axes: Any, has_legend: bool = 
             " ".join(outcome.cell.labels[key] for key in keys if key in varying)
             for keys in (("model", "weights"), ("kv", "decoding"))
         )
-        cache += " verifier" * outcome.cell.verifies
+        if outcome.cell.verifies:
+            cache += " verifier"
         colour = colours.setdefault(weights, f"C{len(colours) % 10}")
         marker = markers.setdefault(cache, "os^DvP*X<>"[len(markers) % 10])
         axes.vlines(x, *(100 * np.array(outcome.delivered[1:])), colour, alpha=0.3)
@@ -54,8 +58,8 @@ def draw_frontier(done: list[Outcome], cost: str, axes: Any, has_legend: bool = 
         handles = [axes.plot([], [], style, color=c)[0] for _, style, c in [*keys, ("", "--", "k")]]
         names = [*(name[:30] for name, *_ in keys), "frontier"]
         columns = 4 * len(axes.figure.axes)
-        options = {"loc": "outside lower center", "fontsize": 8, "frameon": False}
-        axes.figure.legend(handles, names, ncols=columns, **options)
+        place = "outside lower center"
+        axes.figure.legend(handles, names, ncols=columns, loc=place, fontsize=8, frameon=False)
 
 
 def best_by_budget(timed: Sequence[Outcome]) -> dict[tuple[float, float], Outcome]:
@@ -66,9 +70,10 @@ def best_by_budget(timed: Sequence[Outcome]) -> dict[tuple[float, float], Outcom
     return best
 
 
-def draw_map(timed: Sequence[Outcome], axes: Any) -> None:
+def draw_map(timed: Sequence[Outcome], axes: "Axes") -> None:
     """A box for each budget. Its colour stands for the configuration."""
-    best, colours = best_by_budget(timed), dict[str, str]()
+    best = best_by_budget(timed)
+    colours: dict[str, str] = {}
     memories, deadlines = (sorted(set(values)) for values in zip(*best, strict=True))
     keys = "model", "weights", "kv", "decoding"
     varying = [key for key in keys if len({o.cell.labels[key] for o in timed}) > 1] or keys[1:2]

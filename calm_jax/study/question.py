@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from calm_jax.text.columns import Row
 
 COUNTED_AT = "counted_at"  # a column: the seconds from the start of its question
 
-Reply = dict[str, Any]  # what `attempt_row` takes of an attempt, and any FALLBACK_SHARE
+Reply = Row  # what `attempt_row` takes of an attempt, and any FALLBACK_SHARE
 Replies = dict[int, Reply]  # by the attempts' numbers
 
 
@@ -38,10 +38,12 @@ class QuestionRun:
     """Its clock runs from its creation, but not while a verifier compiles."""
 
     def __init__(self, rules: CellRules, question: Question) -> None:
-        self.rules, self.question = rules, question
+        self.rules = rules
+        self.question = question
         self.rows: list[Row] = []
         self._ballots = rules.task.ballots(question)
-        self.compile_seconds, self._chances = 0.0, np.zeros(1)
+        self.compile_seconds = 0.0
+        self._chances = np.zeros(1)
         self._start = rules.clock()
 
     @property
@@ -62,7 +64,8 @@ class QuestionRun:
             new = [self._row(*item) for item in group]
             rows = sorted(self.rows + new, key=lambda row: row["attempt"])
             chances = self.rules.select(rows)
-            if (seconds := self.seconds) <= self.rules.deadline:
+            seconds = self.seconds
+            if seconds <= self.rules.deadline:
                 self.rows, self._chances = rows, chances
                 for row in new:
                     row[COUNTED_AT] = seconds
@@ -76,19 +79,19 @@ class QuestionRun:
 
     def promise(self, replies: Sequence[Reply]) -> list[float]:
         """How good each unfinished attempt looks, to the verifier or else to the model itself."""
-        if verifier := self.rules.verifier:
-            self._compile(texts := [reply["text"] for reply in replies])
-            scores = verifier(self.question.text, texts)
+        if self.rules.verifier:
+            texts = [reply["text"] for reply in replies]
+            self._compile(texts)
+            scores = self.rules.verifier(self.question.text, texts)
         else:
-            scores = [
-                r["log_probability" if "log_probability" in r else "agreement"] for r in replies
-            ]
+            signal = "log_probability" if "log_probability" in replies[0] else "agreement"
+            scores = [reply[signal] for reply in replies]
         return np.nan_to_num(np.array(scores, float), nan=-math.inf).tolist()
 
     def close(self, independent: bool) -> list[Row]:
         """Rows for the bank. A question without an attempt in time gets one that is wrong."""
         latency = min(self.seconds, self.rules.deadline)
-        nothing = {"text": "", "tokens": [], "stop_reason": "length", "seconds": latency}
+        nothing: Reply = {"text": "", "tokens": [], "stop_reason": "length", "seconds": latency}
         rows = self.rows or [self._row(0, nothing) | {"stop_reason": DEADLINE}]
         return [
             row | {"independent": independent, "returned": float(chance), "latency": latency}

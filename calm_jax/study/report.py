@@ -1,10 +1,10 @@
 """Writes a study's page, and its numbers as JSON and CSV."""
 
+import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import yaml
 
@@ -12,61 +12,111 @@ from calm_jax._store.plots import embedded, figure
 from calm_jax._store.storage import write_atomically, write_csv
 from calm_jax._util.config import flatten
 from calm_jax._util.paths import Path
+from calm_jax._util.results import Result, result
+from calm_jax._util.types import JsonObject
 from calm_jax.answers.report.page import draw_at_k, render
 from calm_jax.answers.report.summary import TextTable, show_number, show_rate, system_tables
 from calm_jax.answers.stats.scoring import with_intervals
 from calm_jax.cache.size import show_bytes
 from calm_jax.study.causes import CAUSES
 from calm_jax.study.cell import BANK, read_rows
+from calm_jax.study.contests import Effect
+from calm_jax.study.forecast import Forecast
 from calm_jax.study.outcome import Outcome
 from calm_jax.study.plots import COSTS, best_by_budget, draw_frontier, draw_map
-from calm_jax.study.results import Results, Standing
+from calm_jax.study.results import Recommendation, Results, Standing
 from calm_jax.study.settings import MODES
+from calm_jax.text.columns import Row
 
 FORMAT_VERSION = 1
 
-_FLIPS_SHOWN, _TEXT_SHOWN = 5, 1000  # of each kind for a cell; characters
+_FLIPS_SHOWN = 5  # of each kind, for a cell
+_TEXT_SHOWN = 1000  # characters
 _SHORTFALLS = "Cut off, %", "Unread, %", "Blocks fell back, %"
 
 
-def write_report(results: Results, out: Path) -> dict[str, Any]:
-    """The result is the content of results.json."""
-    files = {"report": out / "report.html", "table": out / "results.csv"}
-    cells = [with_intervals(outcome.summary()) for outcome in results.outcomes]
-    budgets = results.budgets
-    result: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        **{name: str(path) for name, path in files.items()},
-        "recommendation": results.recommendation(),
-        **{key: value if len(budgets) == 1 else None for key, value in _limits(budgets[0]).items()},
-        "budgets": [
-            {"name": one.name, **_limits(one), "recommendation": one.recommendation()}
-            for one in budgets
-        ],
-        "tolerance": results.study.settings.tolerance,
-        "unreadable_golds": results.unreadable_golds,
-        "cells": cells,
-        "comparisons": [with_intervals(one) for budget in budgets for one in budget.contests],
-        "compression": [with_intervals(one) for budget in budgets for one in budget.effects],
-    }
-    write_atomically(out / "results.json", json.dumps(result, indent=1) + "\n")
-    write_csv(files["table"], _spreadsheet(cells))
+@result
+class StudyPlan(Result):
+    """What a dry run of `run_study` returns: each cell's name and labels."""
+
+    cells: list[dict[str, str]]
+    forecast: Forecast
+
+
+@result
+class BudgetResult(Result):
+    name: str
+    budget_bytes: int | None
+    deadline: float | None
+    recommendation: Recommendation
+
+
+@result
+class StudyResult(Result):
+    """What `run_study` returns, and results.json holds. With several `budgets`, it has no limits."""
+
+    format_version: int
+    report: str
+    table: str
+    recommendation: Recommendation
+    budget_bytes: int | None
+    deadline: float | None
+    budgets: list[BudgetResult]
+    tolerance: float
+    unreadable_golds: int
+    cells: list[JsonObject]
+    comparisons: list[JsonObject]
+    compression: list[JsonObject]
+    overview: list[list[str]] = dataclasses.field(repr=False)
+
+
+def write_report(results: Results, out: Path) -> StudyResult:
+    page, table = out / "report.html", out / "results.csv"
+    settings, budgets = results.study.settings, results.budgets
+    found = StudyResult(
+        format_version=FORMAT_VERSION,
+        report=str(page),
+        table=str(table),
+        recommendation=results.recommendation(),
+        budget_bytes=settings.budget if len(budgets) == 1 else None,
+        deadline=settings.deadline if len(budgets) == 1 else None,
+        budgets=[_budget_result(budget) for budget in budgets],
+        tolerance=settings.tolerance,
+        unreadable_golds=results.unreadable_golds,
+        cells=[with_intervals(outcome.summary()) for outcome in results.outcomes],
+        comparisons=[with_intervals(one) for budget in budgets for one in budget.contests],
+        compression=[with_intervals(one) for budget in budgets for one in budget.effects],
+        overview=overview(results.outcomes),
+    )
+    write_atomically(out / "results.json", json.dumps(found, indent=1) + "\n")
+    write_csv(table, _spreadsheet(found.cells))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the tables have a name that a font lacks
-        if timed := _mapped(results):
-            with figure(out / "map.png", height=4.2) as (axes,):
-                draw_map(timed, axes)
-        for mode in dict.fromkeys(mode for budget in budgets for mode in budget.modes):
-            done = [outcome for budget in budgets for outcome in budget.modes.get(mode, ())]
+        _write_plots(results, out)
+        _write_page(results, page)
+    return found
+
+
+def _budget_result(budget: Standing) -> BudgetResult:
+    return BudgetResult(
+        name=budget.name,
+        budget_bytes=budget.settings.budget,
+        deadline=budget.settings.deadline,
+        recommendation=budget.recommendation(),
+    )
+
+
+def _write_plots(results: Results, out: Path) -> None:
+    timed = _mapped(results)
+    if timed:
+        with figure(out / "map.png", height=4.2) as (axes,):
+            draw_map(timed, axes)
+    for mode in MODES:
+        done = [outcome for budget in results.budgets for outcome in budget.modes.get(mode, ())]
+        if done:
             with figure(out / f"frontier-{mode}.png", panels=2, height=4.2) as panels:
                 for axes, cost in zip(panels, COSTS, strict=True):
                     draw_frontier(done, cost, axes, has_legend=cost == "memory")
-        _write_page(results, files["report"])
-    return result
-
-
-def _limits(budget: Standing) -> dict[str, Any]:
-    return {"budget_bytes": budget.settings.budget, "deadline": budget.settings.deadline}
 
 
 def _mapped(results: Results) -> list[Outcome]:
@@ -75,7 +125,7 @@ def _mapped(results: Results) -> list[Outcome]:
     return timed if len(best_by_budget(timed)) > 1 else []
 
 
-def _spreadsheet(cells: list[dict[str, Any]]) -> list[list[str]]:
+def _spreadsheet(cells: list[JsonObject]) -> list[list[str]]:
     rows = []
     for cell in cells:
         own = {key: value for key, value in cell.items() if key not in ("scores", "intervals")}
@@ -92,7 +142,8 @@ def overview(outcomes: list[Outcome]) -> list[list[str]]:
     """A header, and a line for each cell."""
     lines = [["#", "Cell", "Delivered, %", "One attempt, %", "Attempts", "Peak", "Selector"]]
     for outcome in outcomes:
-        cell, tree, words = outcome.summary(), outcome.tree, [outcome.record["status"], *[""] * 4]
+        cell, tree = outcome.summary(), outcome.tree
+        words = [outcome.record["status"], "", "", "", ""]
         if tree:
             rates = map(show_rate, (outcome.delivered, tree["accuracy"]))
             costs = f"{cell['attempts_per_question']:.1f}", show_bytes(tree["peak_bytes"])
@@ -130,12 +181,12 @@ def _write_page(results: Results, path: Path) -> None:
     )
 
 
-def _section(budget: Standing) -> dict[str, Any]:
+def _section(budget: Standing) -> dict[str, object]:
     by_name = {outcome.cell.name: outcome for outcome in budget.outcomes}
     returned = functools.cache(lambda name: _returned(by_name[name]))
     return {
         "title": budget.name and budget.title,
-        "sentence": budget.recommendation()["sentence"],
+        "sentence": budget.recommendation().sentence,
         "settings": budget.settings,
         "modes": [
             {
@@ -158,16 +209,16 @@ def _section(budget: Standing) -> dict[str, Any]:
         "flips": [
             (effect, list(_flips(effect, returned)))
             for effect in budget.effects
-            if any(effect["flips"].values())
+            if any(effect.flips.values())
         ],
     }
 
 
 def _contests(budget: Standing) -> TextTable:
     rows = [["Rival", "Its accuracy in tuning, %", "The choice less the rival, points", "Verdict"]]
-    for rival, one in zip(budget.ranked[1:], budget.contests, strict=True):
-        difference = show_rate(one["difference"], "+")
-        rows.append([one["second"], f"{100 * rival.tuning:.1f}", difference, one["verdict"]])
+    for rival, contest in zip(budget.ranked[1:], budget.contests, strict=True):
+        difference = show_rate(contest.difference, "+")
+        rows.append([contest.second, f"{100 * rival.tuning:.1f}", difference, contest.verdict])
     best = "".join(f"{o.cell.name} ({o.tuning:.1%} in tuning)" for o in budget.ranked[:1])
     return TextTable(f"{best} against each rival", rows)
 
@@ -175,37 +226,39 @@ def _contests(budget: Standing) -> TextTable:
 def _effects(budget: Standing) -> TextTable:
     numbers = {outcome.cell.name: f"#{outcome.number}" for outcome in budget.outcomes}
     rows = [["Cell", "Less", "Delivered", "Verdict", "One attempt", "Verdict", "Gained", "Lost"]]
-    for one in budget.effects:
-        judged = ((show_rate(x["difference"], "+"), x["verdict"]) for x in (one, one["accuracy"]))
-        counts = (str(len(ids)) for ids in one["flips"].values())
-        names = one["first"], numbers[one["second"]]
-        rows.append([*names, *(word for pair in judged for word in pair), *counts])
+    for effect in budget.effects:
+        delivered = show_rate(effect.difference, "+"), effect.verdict
+        one_attempt = show_rate(effect.accuracy["difference"], "+"), effect.accuracy["verdict"]
+        counts = (str(len(ids)) for ids in effect.flips.values())
+        rows.append([effect.first, numbers[effect.second], *delivered, *one_attempt, *counts])
     return TextTable("Each cell less its reference, in points", rows)
 
 
 def _causes(budget: Standing) -> TextTable:
     rows = [["Cell", "Delivered", *map(str.capitalize, CAUSES.values()), "Main cause"]]
-    for one in (one for one in budget.effects if one["causes"]):
-        parts = (show_rate(x, "+") for x in (one["difference"], *one["causes"].values()))
-        rows.append([one["first"], *parts, CAUSES.get(one["cause"], "none is clear")])
+    for effect in budget.effects:
+        if effect.causes:
+            parts = (show_rate(x, "+") for x in (effect.difference, *effect.causes.values()))
+            rows.append([effect.first, *parts, CAUSES.get(effect.cause or "", "none is clear")])
     return TextTable("Where each difference comes from, in points", rows)
 
 
-def _returned(outcome: Outcome) -> dict[str, dict[str, Any]]:
+def _returned(outcome: Outcome) -> dict[str, Row]:
     """For each question, the row likeliest to be returned."""
-    likeliest: dict[str, dict[str, Any]] = {}
+    likeliest: dict[str, Row] = {}
     for row in read_rows(outcome.folder / BANK):
         if row["returned"] > likeliest.setdefault(row["question_id"], row)["returned"]:
             likeliest[row["question_id"]] = row
     return likeliest
 
 
-def _flips(effect: dict[str, Any], returned: Any) -> Iterator[list[str]]:
-    for kind, ids in effect["flips"].items():
+def _flips(effect: Effect, returned: Callable[[str], dict[str, Row]]) -> Iterator[list[str]]:
+    for kind, ids in effect.flips.items():
         for question in ids[:_FLIPS_SHOWN]:
-            before, after = (returned(effect[side])[question] for side in ("second", "first"))
+            before = returned(effect.second)[question]
+            after = returned(effect.first)[question]
             texts = before["question"], str(before["gold"]), before["text"], after["text"]
-            yield [kind, *(t[:_TEXT_SHOWN] + "…" * (len(t) > _TEXT_SHOWN) for t in texts)]
+            yield [kind, *(t if len(t) <= _TEXT_SHOWN else f"{t[:_TEXT_SHOWN]}…" for t in texts)]
 
 
 def _times(done: list[Outcome]) -> Iterator[list[str]]:

@@ -62,7 +62,8 @@ def is_settled(rows: Sequence[Row], limit: int, certainty: float) -> bool:
 def _keep_slots_full(engine: Engine, run: QuestionRun, is_enough: Callable[[], bool]) -> None:
     waiting, running = range(run.rules.limit), Replies()
     while (waiting or running) and not (run.is_late or is_enough()):
-        if new := waiting[: engine.slots - len(running)]:
+        new = waiting[: engine.slots - len(running)]
+        if new:
             engine.start(new)
             waiting = waiting[len(new) :]
         ended, running = engine.advance(_STEPS, until_one_ends=bool(waiting))

@@ -1,10 +1,10 @@
 """A study's answer, in plain words."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from calm_jax.answers.report.summary import NAMES
 from calm_jax.study.causes import CAUSES
+from calm_jax.study.contests import Contest, Effect
 from calm_jax.study.outcome import Shortfalls
 from calm_jax.study.settings import Cell, Conditions
 
@@ -19,9 +19,8 @@ _VERDICTS = {
 def budget(name: str, settings: Conditions) -> str:
     """Its name, and the limits that the name leaves out."""
     limits = settings.memory, settings.deadline and f"{settings.deadline:g}s"
-    return " ".join(
-        [name, *(limit for limit in limits if limit and not f"{name} ".count(f"{limit} "))]
-    )
+    left_out = [limit for limit in limits if limit and f"{limit} " not in f"{name} "]
+    return " ".join([name, *left_out])
 
 
 def describe(cell: Cell, among: Sequence[Cell]) -> str:
@@ -29,12 +28,12 @@ def describe(cell: Cell, among: Sequence[Cell]) -> str:
     labels = cell.labels
     varies = {key for key in labels if len({other.labels[key] for other in among}) > 1}
     cache = "an exact cache" if labels["kv"] == "exact" else f"the cache {labels['kv']}"
-    return (
-        f"{labels['model']} with " * ("model" in varies)
-        + f"{labels['weights']} weights and {cache}"
-        + f", decoded as “{labels['decoding']}”" * ("decoding" in varies)
-        + ", with the verifier" * cell.verifies
-    )
+    words = f"{labels['weights']} weights and {cache}"
+    if "model" in varies:
+        words = f"{labels['model']} with {words}"
+    if "decoding" in varies:
+        words += f", decoded as “{labels['decoding']}”"
+    return f"{words}, with the verifier" if cell.verifies else words
 
 
 def choice(what: str, selector: str, delivered: Sequence[float], questions: int) -> str:
@@ -63,22 +62,21 @@ def cut_off(of_all: float, of_best: float) -> str:
     )
 
 
-def contest(rival: str, result: Mapping[str, Any], tolerance: float) -> str:
+def contest(rival: str, result: Contest, tolerance: float) -> str:
     return (
-        f"That is {_points(result['difference'])} against the runner-up, which is {rival}. "
-        f"{_VERDICTS[result['verdict']]}, at a tolerance of {100 * tolerance:g} points."
+        f"That is {_points(result.difference)} against the runner-up, which is {rival}. "
+        f"{_VERDICTS[result.verdict]}, at a tolerance of {100 * tolerance:g} points."
     )
 
 
-def effect(what: str, reference: str, result: Mapping[str, Any]) -> str:
+def effect(what: str, reference: str, result: Effect) -> str:
     """Of the compressed cell that did best on the tuning questions."""
-    cause = result["cause"]
-    verdict = {"better": "paid", "worse": "lost"}.get(result["verdict"], "is not shown to pay")
-    said = (
-        f"Compression {verdict}: {what} gave {_points(result['difference'])} against {reference}."
-    )
-    if cause:
-        said += f" The main cause is {CAUSES[cause]}, at {_points(result['causes'][cause])}."
+    verdict = {"better": "paid", "worse": "lost"}.get(result.verdict, "is not shown to pay")
+    said = f"Compression {verdict}: {what} gave {_points(result.difference)} against {reference}."
+    if result.causes and result.cause:
+        said += (
+            f" The main cause is {CAUSES[result.cause]}, at {_points(result.causes[result.cause])}."
+        )
     return said
 
 
