@@ -4,15 +4,22 @@ import calm_jax
 from calm_jax.cli import options
 from calm_jax.cli.flags import with_flags
 from calm_jax.cli.output import columns, report
-from calm_jax.cli.runtime import connect
+from calm_jax.cli.runtime import join_hosts
 from calm_jax.settings.experiments import Sweeping
-from calm_jax.settings.training import Hosts
 
 
 @with_flags
-def command(settings: Sweeping, hosts: Hosts, as_json: options.Json = False) -> None:
+def command(
+    settings: Sweeping,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
+    as_json: options.Json = False,
+) -> None:
     """Train and score a grid of configs, and write one table and plot."""
-    connect(hosts)  # before JAX is imported
+    place = {"coordinator": coordinator, "processes": processes, "process_id": process_id}
+    join_hosts({"distributed": distributed, **place})  # before JAX is imported
     from calm_jax.sweep.report import table
 
     result = calm_jax.run_sweep(**settings.keywords())

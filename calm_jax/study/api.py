@@ -20,6 +20,7 @@ def run_study(
     out: PathLike | None = None,
     *,
     overrides: Overrides = (),
+    shard: tuple[int, int] = (0, 1),
     dry_run: Literal[True],
     **keys: object,
 ) -> StudyPlan: ...

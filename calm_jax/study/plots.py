@@ -46,7 +46,7 @@ def draw_frontier(done: list[Outcome], cost: str, axes: "Axes", has_legend: bool
             cache += " verifier"
         colour = colours.setdefault(weights, f"C{len(colours) % 10}")
         marker = markers.setdefault(cache, "os^DvP*X<>"[len(markers) % 10])
-        axes.vlines(x, *(100 * np.array(outcome.delivered[1:])), colour, alpha=0.3)
+        axes.vlines(x, 100 * outcome.delivered.low, 100 * outcome.delivered.high, colour, alpha=0.3)
         axes.plot(x, y, marker, color=colour, markersize=6, markeredgecolor="white", mew=0.4)
     xs, ys = np.transpose([points[place] for place in frontier(points)])
     end = max(x for x, _ in points)
@@ -58,8 +58,9 @@ def draw_frontier(done: list[Outcome], cost: str, axes: "Axes", has_legend: bool
         handles = [axes.plot([], [], style, color=c)[0] for _, style, c in [*keys, ("", "--", "k")]]
         names = [*(name[:30] for name, *_ in keys), "frontier"]
         columns = 4 * len(axes.figure.axes)
-        place = "outside lower center"
-        axes.figure.legend(handles, names, ncols=columns, loc=place, fontsize=8, frameon=False)
+        axes.figure.legend(
+            handles, names, ncols=columns, loc="outside lower center", fontsize=8, frameon=False
+        )
 
 
 def best_by_budget(timed: Sequence[Outcome]) -> dict[tuple[float, float], Outcome]:

@@ -53,7 +53,7 @@ class BudgetResult(Result):
 
 @result
 class StudyResult(Result):
-    """What `run_study` returns, and results.json holds. With several `budgets`, it has no limits."""
+    """What `run_study` returns: results.json. Several `budgets` have their own limits."""
 
     format_version: int
     report: str

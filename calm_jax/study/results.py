@@ -13,7 +13,7 @@ from calm_jax.study.settings import MODES, Cell
 
 @result
 class Recommendation(Result):
-    """The chosen `cell`, and the `verdict` on it against its nearest `rival`, where there are any."""
+    """The chosen `cell`, and the `verdict` on it against its nearest `rival`, if any."""
 
     cell: str | None
     rival: str | None

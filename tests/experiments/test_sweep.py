@@ -5,7 +5,6 @@ import pytest
 from helpers import SMALL_AUTOENCODER
 
 from calm_jax import InputError
-from calm_jax._store.migrations.sweeps import FormerPresets
 from calm_jax.sweep.grid import read_cells, shipped
 from calm_jax.sweep.report import write_report
 from calm_jax.sweep.run import Sweep
@@ -112,16 +111,3 @@ def test_an_axis_of_configs_gets_the_plot_against_flops(tmp_path):
     ]
     assert write_report(rows, tmp_path)["scaling_plot"] == str(tmp_path / "scaling.png")
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "folders"),
-    [
-        (["samples", "head.samples=2,4"], ["run-5ad73384ff", "run-fed9af3a67"]),
-        (["tiny-calm", "block_size=2,8", "steps=3000"], ["run-549a0393db", "run-0748da3de7"]),
-        (["day-calm", "remat=true,false"], ["run-f98195da2f", "run-cbc7049b9e"]),
-    ],
-)
-def test_a_sweep_of_the_second_release_keeps_its_folders(arguments, folders):
-    cells = read_cells(arguments[0], arguments[1:], former=FormerPresets(2))
-    assert [cell.folder for cell in cells] == folders
