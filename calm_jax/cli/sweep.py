@@ -18,8 +18,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Train and score a grid of configs, and write one table and plot."""
-    place = {"coordinator": coordinator, "processes": processes, "process_id": process_id}
-    join_hosts({"distributed": distributed, **place})  # before JAX is imported
+    join_hosts(distributed, coordinator, processes, process_id)  # before JAX is imported
     from calm_jax.sweep.report import table
 
     result = calm_jax.run_sweep(**settings.keywords())

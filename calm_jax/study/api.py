@@ -3,9 +3,11 @@
 import os
 from typing import Literal, overload
 
-from calm_jax._util.overrides import Overrides, read_overrides, without_none
+from calm_jax._util.overrides import Overrides, without_none
 from calm_jax._util.paths import PathLike, as_path
 from calm_jax.errors import InputError
+from calm_jax.settings.base import documented_by
+from calm_jax.settings.experiments import Studying
 from calm_jax.study.forecast import outlook
 from calm_jax.study.grid import read_study
 from calm_jax.study.processes import in_new_process
@@ -34,6 +36,7 @@ def run_study(
     dry_run: Literal[False] = False,
     **keys: object,
 ) -> StudyResult: ...
+@documented_by(Studying)
 def run_study(
     study: PathLike,
     out: PathLike | None = None,
@@ -48,24 +51,14 @@ def run_study(
     Each cell runs in a process of its own. On an accelerator, call this before your own process
     first uses the device, or the cells cannot open it.
 
-    Args:
-        study: A study's YAML file, or a shipped one such as "tiny-study".
-        out: The study's folder. One that exists resumes.
-        overrides: Changes, by their keys, such as `{"kv": ["exact", "k4v2"]}`.
-        shard: (i, n) for worker i of n.
-        dry_run: Whether only to check the cells, and to list them with a `forecast`.
-        **keys: More overrides, such as `deadline=2`. One that is None changes nothing.
-
-    Returns:
-        The `recommendation`, the `cells` with their scores, and the path of the `report`.
+    Any further keyword is an override, such as `deadline=2`. One that is None changes nothing.
 
     Example:
         ```python
         print(calm_jax.run_study("tiny-study", "studies/tiny").recommendation.sentence)
         ```
     """
-    changes = read_overrides(overrides, without_none(keys), example="attempts=4")
-    plan = read_study(os.fspath(study), changes)
+    plan = read_study(os.fspath(study), overrides, without_none(keys))
     if dry_run:
         cells = [{"name": cell.name, **cell.labels} for cell in plan.cells]
         return StudyPlan(cells=cells, forecast=outlook(plan.settings, plan.cells))

@@ -56,10 +56,10 @@ def shipped() -> list[str]:
     return sorted(file.stem for file in _SHIPPED.glob("*.yaml"))
 
 
-def read_study(name: str, overrides: Overrides = ()) -> Study:
+def read_study(name: str, *overrides: Overrides) -> Study:
     """Checks all that can be checked without a model."""
     raw = _read(name)
-    for key, value in read_overrides(overrides, example="attempts=4").items():
+    for key, value in read_overrides(*overrides, example="attempts=4").items():
         assign(raw, key, value)
     _require_known(raw, [*_KEYS, "cases"])
     budgets = dict(_budgets(raw))
