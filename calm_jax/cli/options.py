@@ -117,7 +117,6 @@ Verifier = Annotated[
         help="Score each attempt by a token model's yes or no, or by f(question, text).",
     ),
 ]
-RunSeed = Annotated[int | None, Option(metavar="N", help="By default the config's, or 0.")]
 Distributed = Annotated[
     bool, Option("--distributed", help="Find the other hosts of a TPU pod or a Slurm job.")
 ]
@@ -177,12 +176,6 @@ def mapping(lists: list[str] | None, option: str) -> dict[str, str]:
     if not all(equals for _, equals, _ in pairs):
         raise InputError(f"{option} takes NAME=VALUE pairs, with commas between them.")
     return {name.strip(): value.strip() for name, _, value in pairs}
-
-
-def whole_numbers(lists: list[str] | None, option: str) -> list[int]:
-    if not all(word.isdecimal() and len(word) < 10 for word in words(lists)):
-        raise InputError(f"{option} takes whole numbers, such as 64,256.")
-    return [*map(int, words(lists))]
 
 
 def shard(text: str) -> tuple[int, int]:
