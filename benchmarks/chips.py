@@ -18,6 +18,7 @@ from calm_jax.decode import batch
 from calm_jax.decode.loop import LoopRules
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
+from calm_jax.decode.signals import Observer
 from calm_jax.kernels import dispatch
 from calm_jax.kernels.packed_matmul import LosslessCode, LowBitCode
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
@@ -118,7 +119,7 @@ def compile_batch(
 ) -> batch.Batch:
     """The `Batch` that a scheduler makes on that chip, for prompts of 32 tokens."""
     requests = [Request((n,) * 32, np.zeros(2, np.uint32)) for n in range(slots)]
-    rules, empty_state = LoopRules(sampler, (0,)), batch._empty_state
+    rules, empty_state = LoopRules(Observer(sampler), (0,)), batch._empty_state
 
     def abstract_state(*arguments: Any, **static: Any) -> Any:
         return on(chip, empty_state.eval_shape(*arguments, **static))

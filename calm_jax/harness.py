@@ -2,27 +2,30 @@
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from calm_jax._util.progress import progress
+from calm_jax._util.types import JsonObject
 from calm_jax.cache import CacheFormat
 from calm_jax.core.types import exact_products
 from calm_jax.decode.generate import continue_prompts
-from calm_jax.decode.prompts import Ending, Prompts
+from calm_jax.decode.prompts import Ending, Prompts, continuing
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.signals import Observer
 from calm_jax.errors import InputError
 from calm_jax.io.load import load
 from calm_jax.kernels import vocabulary
+from calm_jax.models import BlockTransformer, Transformer
 from calm_jax.models.base import branches, computes_in, into_blocks
 from calm_jax.settings.sampling import Distribution
 from calm_jax.text.thinking import after_thinking
@@ -39,8 +42,18 @@ _NEUTRAL = {
 }
 
 
+class _Scoring(NamedTuple):
+    """A request for a likelihood, in whole blocks up to its continuation."""
+
+    place: int
+    ids: list[int]
+    scored: int  # how many of the last ids are the continuation
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _score(model: Any, kv: CacheFormat, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _score(
+    model: Transformer | BlockTransformer, kv: CacheFormat, tokens: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """−log p of each token after the first block, and whether it is the likeliest."""
     hidden = model.extend(branches(model, kv), tokens)[0] if kv.bits else model(tokens)
     blocks = into_blocks(tokens, model.block_size)
@@ -82,22 +95,20 @@ class HarnessModel(TemplateLM):
         max_gen_toks: int = 256,
         by_token: bool = True,
         seed: int = 0,
-        device: Any = None,  # the harness always passes these two
-        max_batch_size: Any = None,
+        device: object = None,  # the harness always passes these two
+        max_batch_size: object = None,
     ) -> None:
         super().__init__()
         loaded = load(pretrained, dtype=dtype, param_dtype=weight_dtype, for_decoding=True)
-        if not hasattr(loaded.model, "context"):
-            raise InputError(f"{pretrained} is an autoencoder, which answers nothing.")
-        self._model: Any = loaded.model
-        self._tokenizer, self._name, self._kv = (
-            loaded.tokenizer,
-            str(pretrained),
-            CacheFormat.parse(kv),
-        )
-        self._batch_size = int(batch_size) if str(batch_size).isdecimal() else 8  # type: ignore[arg-type]
-        self._by_token, self._seed = by_token, seed
-        self.max_length, self.max_gen_toks = max_length or self._model.context, max_gen_toks
+        self._model = continuing(loaded.model)
+        self._tokenizer = loaded.tokenizer
+        self._name = str(pretrained)
+        self._kv = CacheFormat.parse(kv)
+        self._batch_size = int(str(batch_size)) if str(batch_size).isdecimal() else 8  # or "auto"
+        self._by_token = by_token
+        self._seed = seed
+        self.max_length = max_length or self._model.context
+        self.max_gen_toks = max_gen_toks
 
     @property
     def eot_token_id(self) -> int:
@@ -126,59 +137,62 @@ class HarnessModel(TemplateLM):
         return text[: text.rindex(last) + len(last)]
 
     def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **options: Any
+        self, string: str, add_special_tokens: bool | None = None, **options: object
     ) -> list[int]:
         ids, prefix = self._tokenizer.encode_marked(string), self._tokenizer.prefix
         return ids if add_special_tokens is False or ids[:1] == prefix else prefix + ids
 
     def _loglikelihood_tokens(
-        self, requests: Sequence[Any], **options: Any
+        self, requests: Sequence[tuple[object, list[int], list[int]]], **options: object
     ) -> list[tuple[float, bool]]:
-        if not hasattr(self._model, "loss_given"):
+        model = self._model
+        if not isinstance(model, Transformer | BlockTransformer):
             raise InputError(
                 "This task compares likelihoods, and CALM has none: it only draws samples. Choose "
                 "a generative task, such as gsm8k or triviaqa."
             )
-        size, by_length = self._model.block_size, collections.defaultdict(list)
-        for index, (_, context, wanted) in enumerate(requests):
-            if len(wanted) > self.max_length - (size - 1) * 2:
-                raise InputError(f"A continuation of {len(wanted)} tokens exceeds the context.")
-            # A token model's last token is only scored. Blocks are filled up as a prompt's are.
-            room = self.max_length + 1 if size == 1 else self.max_length - 2 * (size - 1)
-            context = context[len(wanted) - room :]
-            ids = (
-                [self._tokenizer.filler(self._model.packing)] * (-len(context) % size)
-                + context
-                + wanted
-            )
-            unit = max(2 ** (len(ids) - 1).bit_length() // 4, _SHORTEST) * size
-            by_length[-(-len(ids) // unit) * unit].append((index, ids, len(wanted)))
-        results: list[Any] = [None] * len(requests)
-        with (
-            progress("Scoring", len(requests)) as advance,
-            exact_products(computes_in(self._model)),
-        ):
-            for length, group in by_length.items():
-                rows = min(self._batch_size, len(group))
-                for part in (group[i : i + rows] for i in range(0, len(group), rows)):
-                    tokens = np.zeros((rows, length), np.int32)
-                    for row, (_, ids, _) in zip(tokens, part, strict=False):
-                        row[: len(ids)] = ids
-                    losses, greedy = jax.device_get(
-                        _score(self._model, self._kv, jnp.asarray(tokens))
-                    )
-                    for row, (index, ids, count) in enumerate(part):
-                        own = row, slice(len(ids) - size - count, len(ids) - size)
-                        results[index] = (
-                            -float(losses[own].sum(dtype=float)),
-                            bool(greedy[own].all()),
-                        )
-                    advance(len(part))
-        return results
+        size = model.block_size
+        results = {}
+        with progress("Scoring", len(requests)) as advance, exact_products(computes_in(model)):
+            for part, tokens in self._batches(requests):
+                losses, greedy = jax.device_get(_score(model, self._kv, tokens))
+                for row, (place, ids, scored) in enumerate(part):
+                    own = row, slice(len(ids) - size - scored, len(ids) - size)
+                    results[place] = -float(losses[own].sum(dtype=float)), bool(greedy[own].all())
+                advance(len(part))
+        return [results[place] for place in range(len(requests))]
 
-    def loglikelihood_rolling(self, requests: Sequence[Any], **options: Any) -> list[float]:
+    def _batches(
+        self, requests: Sequence[tuple[object, list[int], list[int]]]
+    ) -> Iterator[tuple[list[_Scoring], np.ndarray]]:
+        """Requests of a like length together, in a few shapes."""
+        by_length = collections.defaultdict(list)
+        for place, (_, context, wanted) in enumerate(requests):
+            ids = self._joined(context, wanted)
+            unit = max(2 ** (len(ids) - 1).bit_length() // 4, _SHORTEST) * self._model.block_size
+            by_length[math.ceil(len(ids) / unit) * unit].append(_Scoring(place, ids, len(wanted)))
+        for length, group in by_length.items():
+            rows = min(self._batch_size, len(group))
+            for start in range(0, len(group), rows):
+                part = group[start : start + rows]
+                tokens = np.zeros((rows, length), np.int32)
+                for row, request in enumerate(part):
+                    tokens[row, : len(request.ids)] = request.ids
+                yield part, tokens
+
+    def _joined(self, context: list[int], wanted: list[int]) -> list[int]:
         size = self._model.block_size
-        longest = self.max_length - (size > 1) * 2 * size
+        if len(wanted) > self.max_length - (size - 1) * 2:
+            raise InputError(f"A continuation of {len(wanted)} tokens exceeds the context.")
+        # A token model's last token is only scored. Blocks are filled up as a prompt's are.
+        room = self.max_length + 1 if size == 1 else self.max_length - 2 * (size - 1)
+        context = context[len(wanted) - room :]
+        filling = [self._tokenizer.filler(self._model.packing)] * (-len(context) % size)
+        return filling + context + wanted
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance], **options: object) -> list[float]:
+        size = self._model.block_size
+        longest = self.max_length if size == 1 else self.max_length - 2 * size
         windows = [
             (index, make_disjoint_window(window))
             for index, request in enumerate(requests)
@@ -186,13 +200,13 @@ class HarnessModel(TemplateLM):
                 self.tok_encode(request.args[0]), self.prefix_token_id, longest, 1
             )
         ]
-        scores = self._loglikelihood_tokens([(None, *window) for _, window in windows])
+        scores = self._loglikelihood_tokens([(None, before, own) for _, (before, own) in windows])
         totals = [0.0] * len(requests)
         for (index, _), (score, _) in zip(windows, scores, strict=True):
             totals[index] += score
         return totals
 
-    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+    def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         texts, groups = [""] * len(requests), collections.defaultdict(list)
         for index, request in enumerate(requests):
             groups[repr(request.args[1])].append(index)
@@ -219,7 +233,7 @@ class HarnessModel(TemplateLM):
                 self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
-    def _sampler(self, options: dict[str, Any]) -> Sampler:
+    def _sampler(self, options: JsonObject) -> Sampler:
         asked = {
             key: value for key, value in options.items() if value not in (None, _NEUTRAL.get(key))
         }

@@ -22,6 +22,7 @@ from calm_jax.decode.batch import Attempt
 from calm_jax.decode.loop import LoopRules
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
+from calm_jax.decode.signals import Observer
 from calm_jax.errors import InputError
 from calm_jax.eval.brier import ORDERS
 from calm_jax.eval.language_model import window_sums
@@ -163,7 +164,7 @@ class GenerationJob(Workload[GenerationRow]):
             Scheduler,
             subject.model,
             [Request(tuple(row), key) for row, key in zip(prompts.tolist(), keys, strict=True)],
-            LoopRules(sampler, ()),
+            LoopRules(Observer(sampler), ()),
             new_blocks=new_tokens // subject.model.block_size,
             slots=self.count,
             kv=kv,

@@ -133,10 +133,11 @@ class Sampler(Sampling):
                 seen = with_drawn(seen, token)
         return Sample(jnp.stack(tokens), jnp.int32(1), fell_back)
 
-    def _from_draws(self, model: Any, hidden: Array, key: PRNGKeyArray) -> Sample:
-        draw, settings = functools.partial(model.draw, hidden), (key, self.temperature, self.budget)
+    def _from_draws(self, model: LanguageModel, hidden: Array, key: PRNGKeyArray) -> Sample:
+        draw = functools.partial(model.draw, hidden)
         if self.temperature == 1:
             return Sample(draw(key, 1)[0], jnp.int32(1), jnp.bool(False))
+        settings = key, self.temperature, self.budget
         choose = by_token.by_counts_or_token
         if self.exact:
             return exact_with(choose, draw, *settings, _EXACT_CHUNK)
@@ -144,10 +145,10 @@ class Sampler(Sampling):
             if self.by_token:
                 return by_token.sample_by_token(draw, *settings)
             return batch_with(choose, draw, *settings)
-        lazy, size = functools.partial(model.draw_lazily, hidden), model.block_size
+        lazy = functools.partial(model.draw_lazily, hidden)
         if self.by_token:
-            return by_token.sample_lazily(lazy, *settings, size)
-        return sample_batch_lazily(lazy, *settings, size, choose)
+            return by_token.sample_lazily(lazy, *settings, model.block_size)
+        return sample_batch_lazily(lazy, *settings, model.block_size, choose)
 
     def _from_logits(self, logits: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
         """Temperature, then top-k, top-p and min-p, in the order of `transformers`."""

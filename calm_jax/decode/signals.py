@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from calm_jax.decode.nucleus import total_weight
 from calm_jax.decode.penalties import Seen
 from calm_jax.decode.sampler import Sampler
 from calm_jax.models.base import HasLogits, LanguageModel
@@ -62,7 +63,8 @@ class Observer:
 
 
 def _from_logits(logits: Float[Array, "vocab"], token: Int[Array, "1"]) -> Signals:
-    log_p = jax.nn.log_softmax(logits)
+    shifted = logits - logits.max()
+    log_p = shifted - jnp.log(total_weight(jnp.exp(shifted)))  # in the sampler's own pass
     p = jnp.exp(log_p)
     runner_up = jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
     return {

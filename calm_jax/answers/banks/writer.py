@@ -6,14 +6,15 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
 
 from calm_jax._store.digests import json_digest
 from calm_jax._store.locks import exclusive
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import make_folder, naming, require_ours
 from calm_jax._util.paths import Path, PathLike, as_path, is_file, is_folder, is_remote, stamp
+from calm_jax._util.types import JsonObject
 from calm_jax.answers.banks.columns import FORMAT_VERSION, SIGNALS, STOP_REASONS, check_version
 from calm_jax.answers.tasks.golds import as_gold
 from calm_jax.answers.tasks.questions import Question
@@ -88,7 +89,8 @@ class BankWriter:
 
 
 def bank_path(out: PathLike) -> Path:
-    if is_remote(path := as_path(out)) or is_folder(path) or path.suffix != ".jsonl":
+    path = as_path(out)
+    if is_remote(path) or is_folder(path) or path.suffix != ".jsonl":
         raise InputError(f"A bank is appended to, so give `out` a local .jsonl file, not {path}.")
     return path
 
@@ -97,14 +99,20 @@ def _record(path: Path) -> Manifest:
     return Manifest(f"{path.name}.settings", FORMAT_VERSION)
 
 
-def begun_with(out: PathLike) -> dict[str, Any] | None:
+def _recorded(path: Path) -> JsonObject:
+    record = _record(path)
+    return record.read(path.parent) if record.is_in(path.parent) else {}
+
+
+def begun_with(out: PathLike) -> JsonObject | None:
     """The settings of the bank at `out`, if it has rows and they are on record."""
     return begun_in(out).get("settings")
 
 
-def begun_in(out: PathLike) -> dict[str, Any]:
+def begun_in(out: PathLike) -> JsonObject:
     """Likewise its whole record. One without a date has that of its file."""
-    record = _record(path := bank_path(out))
+    path = bank_path(out)
+    record = _record(path)
     if not record.is_in(path.parent) or next(_stored_rows(path), None) is None:
         return {}
     written = datetime.date.fromtimestamp(os.path.getmtime(path.with_name(record.name)))
@@ -114,9 +122,9 @@ def begun_in(out: PathLike) -> dict[str, Any]:
 @contextlib.contextmanager
 def write_bank(
     out: PathLike,
-    settings: Mapping[str, Any],
+    settings: JsonObject,
     questions: Iterable[Question] = (),
-    circumstances: Mapping[str, Any] | None = None,
+    circumstances: JsonObject | None = None,
 ) -> Iterator[BankWriter]:
     """Opens a new bank, or one that was begun with the same `settings` and `questions`.
 
@@ -129,6 +137,21 @@ def write_bank(
     fingerprint = json_digest(settings, 12)
     record = _record(path)
     make_folder(path.parent)
+    content = {"settings": settings, **(circumstances or {})}
+    with _alone_at(path):
+        require_ours(path.with_name(record.name), '"format_version"', overwrite=False)
+        require_sound(path)
+        _require_same_contents(path, content)
+        stored = _read_stored(path, settings, fingerprint, questions)
+        record.write(path.parent, content)
+        with naming(path), open(path, "a+b") as file:
+            _cut_after_a_whole_line(file, stored.size)
+            yield BankWriter(file, fingerprint, stored.done, stored.truncated)
+        record.write(path.parent, content | {"bank": _size_and_sum(path)})
+
+
+@contextlib.contextmanager
+def _alone_at(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(exclusive(path.parent, f".{path.name}.lock"))
@@ -136,59 +159,62 @@ def write_bank(
             raise InputError(
                 f"Another command is writing to {path}. Give each shard an `out` of its own."
             ) from None
-        require_ours(path.with_name(record.name), '"format_version"', overwrite=False)
-        require_sound(path)
-        _require_same_contents(path, circumstances := circumstances or {})
-        done, whole, asked = set(), 0, {question.id: question for question in questions}
-        truncated = 0
-        for row, end in _stored_rows(path):
-            if row["settings"] != fingerprint:
-                raise InputError(_other_settings(path, record, settings))
-            question = asked.get(row["question_id"])
-            if question and (question.text, question.gold) != (
-                row.get("question"),
-                as_gold(row.get("gold")),
-            ):
-                raise InputError(
-                    f"The question {question.id} has changed since {path} was begun. Choose "
-                    "another `out`."
-                )
-            done.add(_key(row))
-            whole, truncated = end, truncated + (row.get("stop_reason") == "length")
-        record.write(path.parent, content := {"settings": settings, **circumstances})
-        stack.enter_context(naming(path))
-        file = stack.enter_context(open(path, "a+b"))
-        file.truncate(whole)
-        file.seek(max(whole - 1, 0))
-        if file.read(1) not in (b"", b"\n"):
-            file.write(b"\n")
-        yield BankWriter(file, fingerprint, done, truncated)
-        file.flush()
-        record.write(path.parent, content | {"bank": _size_and_sum(path)})
+        yield
+
+
+class _Stored(NamedTuple):
+    done: set[tuple[str, str, int]]
+    truncated: int
+    size: int  # of its whole rows
+
+
+def _read_stored(
+    path: Path, settings: JsonObject, fingerprint: str, questions: Iterable[Question]
+) -> _Stored:
+    """Refuses rows of other settings, or of questions that have changed."""
+    asked = {question.id: (question.text, question.gold) for question in questions}
+    done, truncated, size = set(), 0, 0
+    for row, end in _stored_rows(path):
+        if row["settings"] != fingerprint:
+            raise InputError(_other_settings(path, settings))
+        then = row.get("question"), as_gold(row.get("gold"))
+        if asked.get(row["question_id"], then) != then:
+            raise InputError(
+                f"The question {row['question_id']} has changed since {path} was begun. Choose "
+                "another `out`."
+            )
+        done.add(_key(row))
+        truncated += row.get("stop_reason") == "length"
+        size = end
+    return _Stored(done, truncated, size)
+
+
+def _cut_after_a_whole_line(file: IO[bytes], size: int) -> None:
+    file.truncate(size)
+    file.seek(max(size - 1, 0))
+    if file.read(1) not in (b"", b"\n"):
+        file.write(b"\n")
 
 
 def require_sound(path: Path) -> None:
     """A finished bank may be edited. One that has changed without changing its size is damaged."""
-    if not (record := _record(path)).is_in(path.parent) or not is_file(path):
-        return
-    finished = record.read(path.parent).get("bank")
+    finished = is_file(path) and _recorded(path).get("bank")
     if finished and finished[0] == stamp(path)[0] and finished != _size_and_sum(path):
         raise InputError(
             f"{path} is damaged: it has changed since it was drawn. Restore it. If you edited it "
-            f"on purpose, delete {record.name}."
+            f"on purpose, delete {_record(path).name}."
         )
 
 
 def is_unfinished(path: Path) -> bool:
     """The first release recorded neither a `date` nor the finished `bank`."""
-    content = record.read(path.parent) if (record := _record(path)).is_in(path.parent) else {}
+    content = _recorded(path)
     return "date" in content and "bank" not in content
 
 
 def questions_of(path: Path) -> tuple[list[str], list[str]]:
     """The ids that a bank was meant to hold, and those that were left out for their golds."""
-    record = _record(path)
-    content = record.read(path.parent) if record.is_in(path.parent) else {}
+    content = _recorded(path)
     return content.get("asked", []), content.get("left_out", [])
 
 
@@ -200,7 +226,7 @@ def _size_and_sum(path: Path) -> list[int]:
     return [size, checksum]
 
 
-def _require_same_contents(path: Path, circumstances: Mapping[str, Any]) -> None:
+def _require_same_contents(path: Path, circumstances: JsonObject) -> None:
     now = circumstances.get("contents", {})
     for role, then in begun_in(path).get("contents", {}).items():
         if now.get(role, then) != then:
@@ -239,8 +265,8 @@ def _stored_rows(path: Path) -> Iterator[tuple[Row, int]]:
             yield row, file.tell()
 
 
-def _other_settings(path: Path, record: Manifest, now: dict[str, Any]) -> str:
-    then = record.read(path.parent).get("settings", now) if record.is_in(path.parent) else now
+def _other_settings(path: Path, now: JsonObject) -> str:
+    then = _recorded(path).get("settings", now)
     changes = "; ".join(
         f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
         for key in sorted(then.keys() | now.keys())
