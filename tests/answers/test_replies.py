@@ -170,6 +170,7 @@ def test_replies_in_the_style_of_chat_models(text, gold, right):
     [
         ("The answer is 500 cm.", "5 m", "500 m"),
         ("The length is 5 centimeters.", "5 cm", "5 meters"),
+        ("Answer: 5 Feet", "5 ft", "5 meters"),
         ("Answer: 4:30 PM", "4:30 p.m.", "4:30 a.m."),
         ("The speed is 12 m/s^2.", "12", "2"),
         ("The answer is approximately 12.3 m/s^2.", "12.3", "2"),
@@ -221,6 +222,8 @@ def test_a_reply_matches_one_gold_and_not_its_neighbour(text, right, wrong):
         ("Answer: 18 to 20", ["18", "20"]),
         ("Answer: **18** or **20**", ["18", "20"]),
         ("The answer is ±2.", ["2", "-2"]),
+        ("The answer is >5.", ["5"]),
+        ("The answer is 2x.", ["2"]),
         (r"The answer is $\pm 2$.", ["2", "-2"]),
         ("Answer: x > 5", ["5"]),
         ("Answer: 1, 1", ["1"]),

@@ -30,12 +30,12 @@ _RAISED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 # A number that is an operand, or is denied, is not the value of its expression.
 _OPERATOR_BEFORE = re.compile(
     r"(?:\^[{(]?|(?:[\d)}π]|\\pi) ?(?:\*\*?|[-+×/]|\\times|\\cdot)|√|\d[千万亿]|\}\{|\bnot"
-    r"|[±≤≥]|\\pm|\\[lg]eq?|(?<![<\w])[a-z] ?[<>]=?"
+    r"|[±≤≥]|\\pm|\\[lg]eq?|(?<![<\w])[a-z] ?[<>]=?|^[<>]=?$"
     r"|(?:sqrt|frac|\b(?:ln|log|exp|sin|cos|tan))[{(]) ?$"
 )
 _OPERATOR_AFTER = re.compile(
     r" ?(?:\^(?!\{?\\circ)|(?:\*\*?|[-+×/]|\\times|\\cdot) ?[\d(]|\\sqrt|\\pi|π)"
-    r"|[½¼¾⅓⅔万亿]|(?<=[千万亿])\d|k\b|:\d\d"
+    r"|[½¼¾⅓⅔万亿]|(?<=[千万亿])\d|[kxyz]\b(?! ?\d)|:\d\d"
 )
 LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf|mathbf|mbox) ?\{([^{}]*+)\}")
 _DRESSING = re.compile(r"(?<=,)\\! |\\[,!()\[\]]|\\(?=[$% ])")

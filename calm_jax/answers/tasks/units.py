@@ -17,7 +17,7 @@ _SYMBOL = (
     r"|mol|min|mph|ft|in|yd|mi|lbs?|oz|hrs?)"
 )
 _LETTER = "[mgshlLNJKVWA]"
-_WORD = r"(?:(?:square|cubic|sq\.?) )?(?!(?:sin|cos|tan|cot|csc|log|exp|sqrt)\b)[a-z]{3,}+"
+_WORD = r"(?:(?:square|cubic|sq\.?) )?(?!(?:sin|cos|tan|cot|csc|log|exp|sqrt)\b)[A-Za-z][a-z]{2,}+"
 _PLAIN = rf"(?:{_WORD}|(?:sq\.? )?{_SYMBOL}|{_LETTER}){_POWER}"
 _IN_WORDS = re.compile(
     rf"(?<=\d)(?: ?(?i:[ap]\.?m\.?)|(?: {_PLAIN}|{_SYMBOL}{_POWER})(?:(?:/| per ){_PLAIN})*+)$"
@@ -69,4 +69,5 @@ def _spelling(unit: str) -> str:
     for pattern, replacement in _RESPELT.items():
         unit = re.sub(pattern, replacement, unit)
     unit = " ".join(unit.split())
-    return unit.lower() if unit in ("AM", "PM") else unit
+    is_a_word = len(unit) > 3 and unit.isalpha() and unit.istitle()
+    return unit.lower() if is_a_word or unit in ("AM", "PM") else unit
