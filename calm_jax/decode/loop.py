@@ -277,8 +277,9 @@ def decode(
             state = lax.fori_loop(0, going.any().astype(jnp.int32), extend, state)
         fields = jax.vmap(_as_fields)(new)
         draws = lax.dynamic_update_index_in_dim(before.draws, fields, step, 1)
-        gives_way = others_wait & (going != busy).any()
-        goes_on = (step + 1 < steps) & going.any() & ~gives_way
+        # In one reduction, and so one GPU kernel: a slot that gives way outvotes any that go on.
+        gives_way = others_wait & (going != busy)
+        goes_on = jnp.where(gives_way, 2, going & (step + 1 < steps)).max() == 1
         seen = None if before.seen is None else jax.vmap(with_drawn)(before.seen, new.value)
         counts = before.counts + before.active
         return _Progress(state, draws, counts, going, step + 1, goes_on, seen)

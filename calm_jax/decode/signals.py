@@ -64,7 +64,7 @@ class Observer:
 
 def _from_logits(logits: Float[Array, "vocab"], token: Int[Array, "1"]) -> Signals:
     shifted = logits - logits.max()
-    log_p = shifted - jnp.log(total_weight(jnp.exp(shifted)))  # in the sampler's own pass
+    log_p = shifted - jnp.log(total_weight(jnp.exp(shifted)))  # at T = 1, the sampler's own sums
     p = jnp.exp(log_p)
     runner_up = jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
     return {

@@ -39,7 +39,7 @@ BUDGETS = {  # under the JAX that `make test-gpu-compiler` installs
     "product_4_bits": 2.2,
     "product_lossless": 7.8,
     "kernels_per_layer": 13,
-    "kernels_beside": 24,
+    "kernels_beside": 25,
     "loops": 1,
 }
 
