@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated
 
 from calm_jax._util.config import Bound, Count, Natural, Positive
@@ -12,6 +12,7 @@ from calm_jax.settings import common, readers
 from calm_jax.settings.base import Help, Settings
 from calm_jax.settings.generation import Caching, Loading
 from calm_jax.settings.sampling import Distribution, Sampling
+from calm_jax.settings.scoring import Verifier
 from calm_jax.settings.tasks import Prompting
 
 
@@ -81,13 +82,7 @@ class Drawing(Prompting, Chatting, OwnEngine, Serving):
     system: Annotated[
         str | None, Help("Its name in the bank. By default the model's, with its settings.", "NAME")
     ] = None
-    verifier: Annotated[
-        PathLike | Callable[[str, str], float] | None,
-        Help(
-            "Score each attempt by a token model's yes or no, or by f(question, text).",
-            "MODEL|FILE.py:NAME",
-        ),
-    ] = None
+    verifier: Verifier = None
     max_new_tokens: Annotated[
         Count | None, Help("By default what the task and the model need.", "N")
     ] = None

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 from calm_jax._store.digests import json_digest
 from calm_jax._store.locks import exclusive
 from calm_jax._store.manifests import Manifest
+from calm_jax._store.migrations.banks import dated, tells_when_finished
 from calm_jax._store.storage import make_folder, naming, require_ours
 from calm_jax._util.paths import Path, PathLike, as_path, is_file, is_folder, is_remote, stamp
 from calm_jax._util.types import JsonObject
@@ -110,13 +111,13 @@ def begun_with(out: PathLike) -> JsonObject | None:
 
 
 def begun_in(out: PathLike) -> JsonObject:
-    """Likewise its whole record. One without a date has that of its file."""
+    """Likewise its whole record."""
     path = bank_path(out)
     record = _record(path)
     if not record.is_in(path.parent) or next(_stored_rows(path), None) is None:
         return {}
     written = datetime.date.fromtimestamp(os.path.getmtime(path.with_name(record.name)))
-    return {"date": written.isoformat(), **record.read(path.parent)}
+    return dated(record.read(path.parent), written)
 
 
 @contextlib.contextmanager
@@ -207,9 +208,8 @@ def require_sound(path: Path) -> None:
 
 
 def is_unfinished(path: Path) -> bool:
-    """The first release recorded neither a `date` nor the finished `bank`."""
     content = _recorded(path)
-    return "date" in content and "bank" not in content
+    return tells_when_finished(content) and "bank" not in content
 
 
 def questions_of(path: Path) -> tuple[list[str], list[str]]:
