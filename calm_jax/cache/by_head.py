@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from calm_jax.cache.base import Cache
+
 
 class ByHead(NamedTuple):
-    heads: tuple[Any, ...]
+    heads: tuple[Cache, ...]
 
     def positions(self, count: int) -> Array:
         return self.heads[0].positions(count)
@@ -29,13 +31,14 @@ class ByHead(NamedTuple):
         return jnp.split(x, len(self.heads), axis=2)
 
 
-def by_layer(caches: Sequence[Any], layers: int) -> tuple[Any, ...]:
+def by_layer(caches: Sequence[Cache], layers: int) -> tuple[Cache, ...]:
     """From a cache for each layer, or for each head of each layer, to one for each layer."""
-    if (heads := len(caches) // layers) == 1:
+    heads = len(caches) // layers
+    if heads == 1:
         return tuple(caches)
     return tuple(ByHead(tuple(caches[i : i + heads])) for i in range(0, len(caches), heads))
 
 
-def apart(caches: Sequence[Any]) -> tuple[Any, ...]:
+def apart(caches: Sequence[Cache]) -> tuple[Any, ...]:
     """Undoes `by_layer`."""
     return tuple(one for c in caches for one in (c.heads if isinstance(c, ByHead) else [c]))

@@ -2,15 +2,18 @@
 
 import dataclasses
 import re
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import make_folder
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention.pages import BITS, PAGE, Codec
 
 Layout = Literal["kivi", "tokenwise"]
+Pair = tuple[int, int]  # the bits of the keys and of the values
+LayerBits = Pair | tuple[Pair, ...]  # one pair, or a pair for each KV head
 
 FORMAT_VERSION = 1
 MAX_WINDOW = 4096
@@ -39,7 +42,7 @@ class CacheFormat:
         window: How many of the newest positions KIVI's layout keeps exact. A multiple of 32.
     """
 
-    bits: tuple[Any, ...] = ()
+    bits: tuple[LayerBits, ...] = ()
     layout: Layout = "kivi"
     window: int = PAGE
 
@@ -68,12 +71,15 @@ class CacheFormat:
         """Reads `exact`, `k4v2`, `k4v2-r128`, `k4v2-tokenwise`, or a file from `calm allocate`."""
         if isinstance(kv, CacheFormat):
             return kv
-        if (name := str(kv).strip()).lower() == "exact":
+        name = str(kv).strip()
+        if name.lower() == "exact":
             return cls()
-        if match := _NAME.fullmatch(name):
+        match = _NAME.fullmatch(name)
+        if match:
             layout: Layout = "tokenwise" if match[3] else "kivi"
             return cls(((int(match[1]), int(match[2])),), layout, int(match[4] or PAGE))
-        if not is_file(path := as_path(kv)):
+        path = as_path(kv)
+        if not is_file(path):
             raise InputError(
                 f"`kv` {kv} is neither a file nor a format. Write exact, k4v2, k4v2-r128 (with an "
                 "exact window of 128), k4v2-tokenwise, or a file from `calm allocate`."
@@ -86,7 +92,8 @@ class CacheFormat:
             raise InputError(f"{path} is over 1 MiB, so it is not a file from `calm allocate`.")
         content = Manifest(path.name, FORMAT_VERSION).read(path.parent)
         del content["format_version"]
-        if unknown := content.keys() - {"bits", "layout", "window"}:
+        unknown = content.keys() - {"bits", "layout", "window"}
+        if unknown:
             raise InputError(f"{path} has {min(unknown)!r}. Its keys are bits, layout and window.")
         if not content.get("bits"):
             raise InputError(f"{path} has no bits: a pair for keys and values in each layer.")
@@ -97,7 +104,8 @@ class CacheFormat:
 
     def save(self, path: PathLike) -> None:
         """Writes a file that `parse` reads."""
-        make_folder((file := as_path(path)).parent)
+        file = as_path(path)
+        make_folder(file.parent)
         Manifest(file.name, FORMAT_VERSION).write(file.parent, dataclasses.asdict(self))
 
     @property
@@ -111,8 +119,8 @@ class CacheFormat:
         return len(self._pairs) // len(self.bits) if self.bits else 1
 
     @property
-    def _pairs(self) -> list[Any]:
-        return [p for layer in self.bits for p in (layer if type(layer[0]) is tuple else [layer])]
+    def _pairs(self) -> list[Pair]:
+        return [pair for layer in self.bits for pair in pairs_of(layer)]
 
     def layers(self, count: int, kv_heads: int | None = None) -> tuple[LayerFormat, ...]:
         """One for each of `count` layers. With bits for each head, one for each head of each."""
@@ -127,12 +135,18 @@ class CacheFormat:
             fault = f"the model has {kv_heads}" if kv_heads else "this takes one pair for all"
             raise InputError(f"`kv` has bits for {self._parts} KV heads, and {fault}.")
         kivi = self.layout == "kivi"
-        window = kivi * self.window
+        window = self.window if kivi else 0
         formats = [LayerFormat(Codec(k, kivi), Codec(v), window) for k, v in self._pairs]
         return tuple(formats * (count // len(self.bits)))
 
 
-def _read_layer(layer: Any) -> tuple[Any, ...]:
+def pairs_of(layer: LayerBits) -> tuple[Pair, ...]:
+    heads = tuple(head for head in layer if isinstance(head, tuple))
+    bits = [number for number in layer if not isinstance(number, tuple)]
+    return heads or ((bits[0], bits[1]),)
+
+
+def _read_layer(layer: Json) -> LayerBits:
     if len(layer) and all(isinstance(head, list | tuple) for head in layer):
         return tuple((k, v) for k, v in layer)
     keys, values = layer

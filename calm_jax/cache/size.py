@@ -7,9 +7,10 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
+from jax.typing import DTypeLike
 
 from calm_jax.cache.allocator import pages_for
 from calm_jax.cache.formats import CacheFormat, LayerFormat
@@ -22,7 +23,8 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) *(?:([kmgt])(i?))?b?", re.IGNORECA
 
 def parse_bytes(size: int | str, option: str = "`kv_budget`") -> int:
     """Reads a size such as 2GiB, 500MB or 4096."""
-    if not (match := _SIZE.fullmatch(str(size).strip())):
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
         raise InputError(f"Cannot read {option} {size}. Write a size such as 2GiB or 500MB.")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
@@ -89,7 +91,8 @@ def room_for(prompts: Sequence[Prompt], new: int, slots: int, ring: int = 0) -> 
     paged, recent = zip(*(needs(prompt.length, new, ring) for prompt in prompts), strict=True)
     (pages, width), (window_pages, ring) = pool(paged), pool(recent)
     # An unfinished last page of a prompt is also kept for those of its attempts without a slot.
-    pages += not ring and sum(attempts) > max(slots, len(prompts))
+    if not ring and sum(attempts) > max(slots, len(prompts)):
+        pages += 1
     return CacheCapacity(slots, pages, width, min(window_pages, slots * ring), ring)
 
 
@@ -99,10 +102,10 @@ class CacheShape:
 
     layers: tuple[LayerFormat, ...]  # of the pools, of which a layer has one, or one for each head
     heads: tuple[int, int]  # how many KV heads a pool has, and their size
-    dtype: Any
+    dtype: DTypeLike
 
     @classmethod
-    def of(cls, kv: CacheFormat, layers: int, heads: tuple[int, int], dtype: Any) -> Self:
+    def of(cls, kv: CacheFormat, layers: int, heads: tuple[int, int], dtype: DTypeLike) -> Self:
         formats = kv.layers(layers, heads[0])
         return cls(formats, (heads[0] * layers // len(formats), heads[1]), dtype)
 

@@ -1,21 +1,27 @@
 """Shares a budget of bits among the layers' keys and values, under the error model Σ c·4⁻ᵇ."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from calm_jax._store.plots import figure
 from calm_jax._util.paths import Path
+from calm_jax._util.results import Result, result
 from calm_jax.cache import CacheFormat
+from calm_jax.cache.formats import LayerBits
 from calm_jax.cache.size import Prompt, parse_bytes, room_for, show_bytes
 from calm_jax.compress.probe import relative_errors
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention.pages import BITS
+from calm_jax.layers.attention import Attention
+from calm_jax.models import BlockTransformer, Calm, Transformer
 from calm_jax.models.base import cache_shape
 
 Coefficients = Float[np.ndarray, "layers parts 2"]  # of keys and values. A part is a head, or all.
@@ -43,12 +49,11 @@ def spend(coefficients: Coefficients, total: int) -> Int[np.ndarray, "layers par
 
 @dataclasses.dataclass
 class Allocator:
-    model: Any
+    model: BlockTransformer | Calm | Transformer
     like: CacheFormat  # gives the layout and the window
     length: int  # tokens, of the sequence whose bytes are counted
     windows: Int[np.ndarray, "windows tokens"] | None = None  # of calibration text
     by_head: bool = False
-    _sensitivity: Coefficients | None = None
 
     def __post_init__(self) -> None:
         if self.length > self.model.context:
@@ -69,7 +74,7 @@ class Allocator:
     def parts(self) -> int:
         return self.model.config.backbone.num_kv_heads if self.by_head else 1
 
-    def format(self, bits: Any) -> CacheFormat:
+    def format(self, bits: ArrayLike) -> CacheFormat:
         """From one pair for all, or from all pairs."""
         bits = np.broadcast_to(bits, (self.layers, self.parts, 2))
         return dataclasses.replace(self.like, bits=(bits if self.by_head else bits[:, 0]).tolist())
@@ -91,9 +96,8 @@ class Allocator:
                 )
             return int(float(budget) * count + 1e-6)
         if budget[:1].lower() == "k":
-            if (equal := CacheFormat.parse(budget)) != dataclasses.replace(
-                self.like, bits=equal.bits
-            ):
+            equal = CacheFormat.parse(budget)
+            if equal != dataclasses.replace(self.like, bits=equal.bits):
                 raise InputError(
                     f"`budget` {budget} has another layout or exact window than `layout` and "
                     "`exact_window` give. Make them agree, or give the budget in bits."
@@ -101,7 +105,8 @@ class Allocator:
             formats = cache_shape(self.model, equal).layers
             bits = sum((one.keys.bits or 0) + (one.values.bits or 0) for one in formats)
             return bits * count // (2 * len(formats))
-        if (size := parse_bytes(budget, "`budget`")) < least:
+        size = parse_bytes(budget, "`budget`")
+        if size < least:
             raise InputError(
                 f"{self.length:,} tokens need {least:,} bytes ({show_bytes(least)}) at two bits, "
                 f"and `budget` is {size:,}. Raise it, or lower `length`."
@@ -117,68 +122,81 @@ class Allocator:
         return self.fixed()[..., ::-1]
 
     def norm(self) -> Coefficients:
-        attentions = (layer.attention for layer in self.model.backbone.layers)
+        nodes = jax.tree.leaves(self.model.backbone, lambda node: isinstance(node, Attention))
+        attentions = [node for node in nodes if isinstance(node, Attention)]
         matrices = (x.weight.materialize() for a in attentions for x in (a.keys, a.values))
         norms = [np.square(np.float64(m)).sum(0).reshape(self.parts, -1).sum(1) for m in matrices]
         return np.reshape(norms, (-1, 2, self.parts)).swapaxes(1, 2)
 
+    @functools.cached_property
     def sensitivity(self) -> Coefficients:
         if self.windows is None:
             raise InputError(
                 "Allocating by sensitivity needs text: give `calibration` INPUT, or choose "
                 "`method` fixed, swapped or norm."
             )
-        if self._sensitivity is None:
-            probe = self.format([_PROBE_BITS] * 2)
-            errors = relative_errors(self.model, self.windows, probe, "Measuring sensitivity")
-            self._sensitivity = np.stack([errors.from_keys, errors.from_values], 2) * 4**_PROBE_BITS
-        return self._sensitivity
+        probe = self.format([_PROBE_BITS] * 2)
+        errors = relative_errors(self.model, self.windows, probe, "Measuring sensitivity")
+        return np.stack([errors.from_keys, errors.from_values], 2) * 4**_PROBE_BITS
 
-    def allocate(self, method: str, budget: str) -> "Allocation":
+    def allocate(self, method: str, budget: str) -> CacheFormat:
         total = self.total_bits(budget)
-        bits = spend(METHODS[method](self), total)
-        kv, errors = self.format(bits), {}
-        if self.windows is not None:
-            found = relative_errors(self.model, self.windows, kv, "Measuring the error")
-            errors = {
-                "predicted": (self.sensitivity() * 4.0**-bits).sum((1, 2)).tolist(),
-                "first_order": found.first_order.sum(1).tolist(),
-                "measured": found.measured.sum(1).tolist(),
-            }
-        return Allocation(kv, self.nbytes(kv), errors)
+        return self.format(spend(_METHODS[method](self), total))
+
+    def errors(self, kv: CacheFormat) -> dict[str, list[float]]:
+        """Each layer's ‖δo‖² / ‖o‖², three ways. There are none without calibration text."""
+        if self.windows is None:
+            return {}
+        found = relative_errors(self.model, self.windows, kv, "Measuring the error")
+        bits = np.reshape(kv.bits, self.sensitivity.shape)
+        return {
+            "predicted": (self.sensitivity * 4.0**-bits).sum((1, 2)).tolist(),
+            "first_order": found.first_order.sum(1).tolist(),
+            "measured": found.measured.sum(1).tolist(),
+        }
 
 
-METHODS: dict[str, Callable[[Allocator], Coefficients]] = {
+_METHODS: dict[str, Callable[[Allocator], Coefficients]] = {
     "fixed": Allocator.fixed,
     "swapped": Allocator.swapped,
     "norm": Allocator.norm,
-    "sensitivity": Allocator.sensitivity,
+    "sensitivity": lambda allocator: allocator.sensitivity,
 }
 
 
-class Allocation(NamedTuple):
-    kv: CacheFormat
-    nbytes: int
-    errors: dict[str, list[float]]  # by layer: ‖δo‖² / ‖o‖². Empty without calibration text.
+@result
+class Allocation(Result):
+    """The bits that `allocate_bits` chose."""
 
-    def plot(self, path: Path) -> None:
-        styles = {
-            "predicted": ("predicted, c·4⁻ᵇ", "s--"),
-            "first_order": ("predicted, first order", "x:"),
-            "measured": ("measured", "o-"),
-        }
-        with figure(path, panels=1 + bool(self.errors)) as axes:
-            bits = np.reshape(self.kv.bits, (-1, 2)).T
-            share = len(self.kv.bits) / bits.shape[1]  # of its layer's width, for each head
-            places = (np.arange(bits.shape[1]) + 0.5) * share - 0.5
-            for shift, name, heights in zip((-0.2, 0.2), ("keys", "values"), bits, strict=True):
-                axes[0].bar(places + shift * share, heights, 0.4 * share, label=name)
-            axes[0].set(ylabel="Bits", yticks=BITS, ylim=(0, 1.2 * bits.max()))
-            for name, errors in self.errors.items():
-                axes[1].plot(errors, styles[name][1], label=styles[name][0], markersize=4)
-            if self.errors:
-                axes[1].set(ylabel="Attention error, ‖δo‖² / ‖o‖²", ylim=(0, None))
-            for panel in axes:
-                panel.set(xlabel="Layer")
-                panel.locator_params("x", integer=True)
-                panel.legend(fontsize="small", ncols=1 + (panel is axes[0]))
+    path: str
+    plot: str | None
+    method: str
+    bits: tuple[LayerBits, ...]
+    mean_bits: float
+    length: int
+    cache_bytes: int  # for one sequence of that length
+    errors: dict[str, list[float]]
+
+
+def plot_allocation(path: Path, kv: CacheFormat, errors: dict[str, list[float]]) -> None:
+    styles = {
+        "predicted": ("predicted, c·4⁻ᵇ", "s--"),
+        "first_order": ("predicted, first order", "x:"),
+        "measured": ("measured", "o-"),
+    }
+    with figure(path, panels=2 if errors else 1) as axes:
+        bits = np.reshape(kv.bits, (-1, 2)).T
+        share = len(kv.bits) / bits.shape[1]  # of its layer's width, for each head
+        places = (np.arange(bits.shape[1]) + 0.5) * share - 0.5
+        for shift, name, heights in zip((-0.2, 0.2), ("keys", "values"), bits, strict=True):
+            axes[0].bar(places + shift * share, heights, 0.4 * share, label=name)
+        axes[0].set(ylabel="Bits", yticks=BITS, ylim=(0, 1.2 * bits.max()))
+        for name, by_layer in errors.items():
+            label, style = styles[name]
+            axes[1].plot(by_layer, style, label=label, markersize=4)
+        if errors:
+            axes[1].set(ylabel="Attention error, ‖δo‖² / ‖o‖²", ylim=(0, None))
+        for panel in axes:
+            panel.set(xlabel="Layer")
+            panel.locator_params("x", integer=True)
+            panel.legend(fontsize="small", ncols=2 if panel is axes[0] else 1)

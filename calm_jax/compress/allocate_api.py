@@ -1,115 +1,88 @@
 """`allocate_bits`"""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from calm_jax._store.plots import may_plot
-from calm_jax._util.paths import PathLike, as_path, is_folder, several
+from calm_jax._util.paths import Path, as_path, is_folder, several
 from calm_jax._util.progress import warn
-from calm_jax._util.results import LooseResult
 from calm_jax.cache import CacheFormat
-from calm_jax.compress.allocate import Allocator
-from calm_jax.compress.text import Calibration
+from calm_jax.compress.allocate import Allocation, Allocator, plot_allocation
+from calm_jax.compress.text import read_windows
 from calm_jax.core.mesh import as_mesh
 from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.errors import InputError
 from calm_jax.io.load import load
-from calm_jax.text.readers import Reader
+from calm_jax.models import BaseAutoencoder
+from calm_jax.settings.base import called_with
+from calm_jax.settings.compression import Allocating
 
-_METHODS = "sensitivity", "fixed", "swapped", "norm"
 _DEFAULT_POSITIONS = 512  # of a calibration window
 
 
-def allocate_bits(
-    model: PathLike,
-    budget: str | float,
-    out: PathLike = "kv.json",
-    *,
-    method: str = "sensitivity",
-    by_head: bool = False,
-    calibration: PathLike | Sequence[PathLike] = (),
-    windows: int = 8,
-    window: int | None = None,
-    length: int | None = None,
-    layout: Any = "kivi",
-    exact_window: int = 32,
-    seed: int = 0,
-    dtype: str | None = None,
-    weight_dtype: str | None = None,
-    mesh: str | Mesh | None = None,
-    **reading: Any,
-) -> LooseResult:
+@called_with(Allocating)
+def allocate_bits(settings: Allocating) -> Allocation:
     """Chooses the bits of each layer's keys and values within a budget, as `calm allocate` does.
 
-    Args:
-        model: Anything that `load` takes.
-        budget: Mean bits (3.5), a format to equal ("k4v2"), or a size for `length` ("64MiB").
-        out: A JSON file, which `kv` takes everywhere. A plot goes beside it.
-        method: "sensitivity", "fixed", "swapped" or "norm".
-        by_head: Whether each KV head gets bits of its own, and not only each layer.
-        calibration: Text on which the attention's error is measured.
-        windows: Of that text.
-        window: The most tokens in each. By default 512 blocks.
-        length: The tokens of the sequence to size. By default the context.
-        layout: "kivi" or "tokenwise".
-        exact_window: The newest positions, which KIVI keeps exact.
-        seed: Chooses the windows.
-        dtype: As for `load`.
-        weight_dtype: `load`'s `param_dtype`.
-        mesh: The devices.
-        **reading: How the text is read, as for `prepare`.
-
     Returns:
-        The `path`, each layer's `bits`, their mean, `cache_bytes`, and each layer's `errors`.
+        The `path`, which `kv` takes everywhere, each layer's `bits`, their mean, `cache_bytes`,
+        and each layer's `errors`.
 
     Example:
         ```python
         calm_jax.allocate_bits("runs/token", 3.5, "kv.json", calibration="data/mine")
         ```
     """
-    path, like = as_path(out), CacheFormat(layout=layout, window=exact_window)
-    if method not in _METHODS:
-        raise InputError(f"`method` is one of {', '.join(_METHODS)}, not {method!r}.")
+    path = as_path(settings.out)
+    like = CacheFormat(layout=settings.layout, window=settings.exact_window)
+    _require_replaceable(path)
+    with jax.set_mesh(as_mesh(settings.mesh)), exact_products(compute_dtype(settings.dtype)):
+        allocator = _allocator(settings, like)
+        kv = allocator.allocate(settings.method, str(settings.budget))
+        errors = allocator.errors(kv)
+        cache_bytes = allocator.nbytes(kv)
+    kv.save(path)
+    plot = path.with_suffix(".png")
+    is_free = may_plot(plot)
+    if is_free:
+        plot_allocation(plot, kv, errors)
+    else:
+        warn(f"{plot} is not a plot that calm-jax drew, so it stays, and none is drawn.")
+    return Allocation(
+        path=str(path),
+        plot=str(plot) if is_free else None,
+        method=settings.method,
+        bits=kv.bits,
+        mean_bits=float(np.mean(kv.bits)),
+        length=allocator.length,
+        cache_bytes=cache_bytes,
+        errors=errors,
+    )
+
+
+def _require_replaceable(path: Path) -> None:
     if is_folder(path) or path.suffix.lower() == ".png":
-        raise InputError(f"`out` names a JSON file, such as kv.json, and not {out}.")
+        raise InputError(f"`out` names a JSON file, such as kv.json, and not {path}.")
     if path.exists():
         try:
             CacheFormat.parse(path)
         except InputError:
-            raise InputError(f"{out} exists and is no allocation. Choose another `out`.") from None
-    with jax.set_mesh(as_mesh(mesh)), exact_products(compute_dtype(dtype)):
-        is_packed = weight_dtype == "bfloat16"  # for the CPU kernel
-        loaded = load(model, dtype=dtype, param_dtype=weight_dtype, for_decoding=is_packed)
-        measured: Any = loaded.model
-        if (config := measured.config).family == "autoencoder":
-            raise InputError(f"{model} is an autoencoder, which has no cache.")
-        rows = None
-        if inputs := [str(name) for name in several(calibration)]:
-            tokens, reader = window or _DEFAULT_POSITIONS * config.block_size, Reader(**reading)
-            text = Calibration(
-                inputs=inputs, windows=windows, window=tokens, seed=seed, reader=reader
-            )
-            rows = text.read(config, loaded.window, loaded.tokenizer, str(model))
-        allocator = Allocator(measured, like, length or measured.context, rows, by_head)
-        allocation = allocator.allocate(method, str(budget))
-    allocation.kv.save(path)
-    if is_free := may_plot(plot := path.with_suffix(".png")):
-        allocation.plot(plot)
-    else:
-        warn(f"{plot} is not a plot that calm-jax drew, so it stays, and none is drawn.")
-    return LooseResult(
-        {
-            "path": str(path),
-            "plot": str(plot) if is_free else None,
-            "method": method,
-            "bits": allocation.kv.bits,
-            "mean_bits": float(np.mean(allocation.kv.bits)),
-            "length": allocator.length,
-            "cache_bytes": allocation.nbytes,
-            "errors": allocation.errors,
-        }
+            raise InputError(f"{path} exists and is no allocation. Choose another `out`.") from None
+
+
+def _allocator(settings: Allocating, like: CacheFormat) -> Allocator:
+    loaded = load(
+        settings.model,
+        dtype=settings.dtype,
+        param_dtype=settings.weight_dtype,
+        for_decoding=settings.weight_dtype == "bfloat16",  # which packs them for the CPU kernel
     )
+    model = loaded.model
+    if isinstance(model, BaseAutoencoder):
+        raise InputError(f"{settings.model} is an autoencoder, which has no cache.")
+    windows = None
+    if several(settings.calibration):
+        window = settings.window or _DEFAULT_POSITIONS * model.block_size
+        config = model.config.trained_on(loaded.window)
+        windows = read_windows(settings, window, config, loaded.tokenizer)
+    return Allocator(model, like, settings.length or model.context, windows, settings.by_head)

@@ -23,8 +23,8 @@ def awq(
     matrix: Float[np.ndarray, "inputs outputs"], moments: Moments, format: LowBitFormat
 ) -> LowBit:
     """Searches the exponent s of (mean |x|)ˢ, and then the range of each group."""
-    *rounded, scales = jax.device_get(_search(matrix, moments, format))
-    return format.pack(*rounded, input_scales=scales.astype(jnp.bfloat16))
+    integers, steps, zeros, scales = jax.device_get(_search(matrix, moments, format))
+    return format.pack(integers, steps, zeros, input_scales=scales.astype(jnp.bfloat16))
 
 
 @functools.partial(jax.jit, static_argnums=2)

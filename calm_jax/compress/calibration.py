@@ -20,7 +20,7 @@ from calm_jax._util.progress import progress
 from calm_jax.compress.moments import Moments, Recorder, squared_output
 from calm_jax.errors import InputError
 from calm_jax.io.load import place
-from calm_jax.io.stored import Stored, with_weights
+from calm_jax.io.stored import Stored, plain, with_weights
 from calm_jax.layers.backbone import Backbone, Layer
 from calm_jax.layers.linear import Embedding
 from calm_jax.models import (
@@ -163,7 +163,7 @@ def calibrate(
             for name, moments in recorder.collect().items():
                 if not np.isfinite(moments.gram).all():
                     raise InputError(f"The inputs of {prefix}{name} overflow. Use `method` rtn.")
-                matrix = arrays[prefix + name]
+                matrix = plain(arrays[prefix + name])
                 arrays[prefix + name] = weight = quantize(matrix, moments)
                 sums = map(float, _output_sums(matrix, weight, moments.gram))
                 results[prefix + name] = Calibrated(weight, *sums)

@@ -26,8 +26,8 @@ def gptq(
     matrix: Float[np.ndarray, "inputs outputs"], moments: Moments, format: LowBitFormat
 ) -> LowBit:
     """Rounds from the largest input to the smallest (act-order), on grids that are chosen first."""
-    *rounded, scales = jax.device_get(_gptq(matrix, moments.gram, format))
-    return format.pack(*rounded, input_scales=scales.astype(jnp.bfloat16))
+    integers, steps, zeros, scales = jax.device_get(_gptq(matrix, moments.gram, format))
+    return format.pack(integers, steps, zeros, input_scales=scales.astype(jnp.bfloat16))
 
 
 @functools.partial(jax.jit, static_argnums=2)

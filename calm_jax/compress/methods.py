@@ -1,15 +1,16 @@
 """The one table of compression methods."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from calm_jax.compress.awq import awq
 from calm_jax.compress.gptq import gptq
+from calm_jax.weights import LowBit
 
 
 class Method(NamedTuple):
     keeps_every_bit: bool = False
-    calibrated: Callable[..., Any] | None = None  # quantizes a matrix, given its inputs' moments
+    calibrated: Callable[..., LowBit] | None = None  # quantizes, given the inputs' moments
 
 
 METHODS = {

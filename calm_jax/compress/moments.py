@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from calm_jax.core.trees import name_of
 from calm_jax.weights import Dense
@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     magnitudes: Float[np.ndarray, "inputs"]  # of |x|
 
 
-def squared_output(matrix: Array, gram: Any) -> Array:
+def squared_output(matrix: Array, gram: ArrayLike) -> Array:
     """Σ |x @ matrix|² over the inputs that `gram` sums."""
     return jnp.sum(matrix * jnp.dot(gram, matrix, precision="highest"))
 
@@ -34,11 +34,12 @@ class Recorder:
     def __init__(self) -> None:
         self._taps: dict[str, _Tap] = {}
 
-    def tapped(self, module: Any, names: Collection[str]) -> Any:
+    def tapped(self, module: PyTree, names: Collection[str]) -> PyTree:
         """`module`, with the `Dense` weights of these names reporting here."""
 
-        def tap(path: Any, node: Any) -> Any:
-            if (name := name_of(path)) not in names:
+        def tap(path: jax.tree_util.KeyPath, node: Dense) -> Dense | _Tap:
+            name = name_of(path)
+            if name not in names:
                 return node
             inputs = len(node.materialize())
             sums = (jax.new_ref(jnp.zeros(shape)) for shape in [(inputs, inputs), inputs, ()])

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -89,33 +89,38 @@ class LowBitFormat:
             groups.min(1, keepdims=True, initial=0) + groups.max(1, keepdims=True, initial=0)
         ) / 2
 
-        def scored(grid: Grid) -> tuple[Array, Array, Array]:
+        def scored(grid: Grid) -> tuple[Array, ...]:
             return cost(grid.values(grid.integers(groups)) - groups), grid.scales, grid.zeros
 
-        def better(best: Any, trial: Any) -> tuple[Any, None]:
+        def better(best: tuple[Array, ...], trial: Array) -> tuple[tuple[Array, ...], None]:
             scales = lax.reduce_precision(whole.scales * trial[0], 8, 7)
             zeros = jnp.floor(whole.top / 2 - middles / scales) + trial[1]
             new = scored(Grid(scales, zeros.clip(0, whole.top), whole.top))
-            return tuple(
-                jnp.where(new[0] < best[0], *both) for both in zip(new, best, strict=True)
-            ), None
+            is_better = new[0] < best[0]
+            return tuple(jnp.where(is_better, *both) for both in zip(new, best, strict=True)), None
 
         shares = np.linspace(1.06, 1.06 - 1.36 / self.bits, _SHARES)  # fewer bits clip more
-        trials = np.array(list(itertools.product(shares, (0, 1))), np.float32)
+        trials = jnp.array(list(itertools.product(shares, (0, 1))), jnp.float32)
         (_, scales, zeros), _ = lax.scan(better, scored(whole), trials)
         return Grid(scales, zeros, whole.top)
 
-    def pack(self, integers: Any, scales: Any, zeros: Any, **options: Any) -> LowBit:
+    def pack(
+        self,
+        integers: np.ndarray,
+        scales: np.ndarray,
+        zeros: np.ndarray,
+        input_scales: np.ndarray | None = None,
+    ) -> LowBit:
         """The scales stay float32 only if a constant group needs that."""
-        narrow = np.asarray(scales).astype(jnp.bfloat16)
+        narrow = scales.astype(jnp.bfloat16)
         scales = narrow if np.array_equal(narrow.astype(np.float32), scales) else scales
         size = self.size(len(integers))
         return LowBit.from_integers(
-            integers, scales, zeros, bits=self.bits, group_size=size, **options
+            integers, scales, zeros, bits=self.bits, group_size=size, input_scales=input_scales
         )
 
 
-def input_scales(sizes: Float[Array, "inputs"], matrix: Array, exponent: Any) -> Array:
+def input_scales(sizes: Float[Array, "inputs"], matrix: Array, exponent: Array | float) -> Array:
     """[inputs, 1] in bfloat16. An input is multiplied by its own, and its weights divided.
 
     A group's weights share a step. Dividing makes it finer for an input of a large size, by this
@@ -127,9 +132,8 @@ def input_scales(sizes: Float[Array, "inputs"], matrix: Array, exponent: Any) ->
         return x / jnp.sqrt(x.min())
 
     spread = jnp.sqrt(jnp.mean(matrix**2, 1))
-    return lax.reduce_precision(relative(sizes) ** -exponent * relative(spread) ** 0.5, 8, 7)[
-        :, None
-    ]
+    scales = relative(sizes) ** -exponent * relative(spread) ** 0.5
+    return lax.reduce_precision(scales, 8, 7)[:, None]
 
 
 def flat(integers: Array, grid: Grid, inputs: int) -> tuple[Array, Array, Array]:

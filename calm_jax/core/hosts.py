@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from calm_jax._util.types import Json
 from calm_jax.errors import InputError, TrainingError
 
 
@@ -48,7 +48,7 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def on_every_host(function: Callable[[], Any]) -> list[Any]:
+def on_every_host(function: Callable[[], Json]) -> list[Json]:
     """Each host's result, which must be JSON. If one host is refused, all are, and none hangs."""
     if jax.process_count() == 1:
         return [function()]
@@ -66,6 +66,6 @@ def on_every_host(function: Callable[[], Any]) -> list[Any]:
     return [outcome["result"] for outcome in outcomes]
 
 
-def on_leader(function: Callable[[], Any]) -> Any:
+def on_leader(function: Callable[[], Json]) -> Json:
     """The leader's result or error, on every host."""
     return on_every_host(lambda: function() if is_leader() else None)[0]

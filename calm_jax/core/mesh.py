@@ -4,11 +4,10 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractDevice, AxisType, Mesh
 
 from calm_jax.errors import InputError
 
@@ -48,7 +47,7 @@ def mesh_shape(spec: str | None, devices: int, slices: int = 1) -> dict[str, int
     return shape
 
 
-def make_mesh(spec: str | None = None, devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(spec: str | None = None, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """The mesh for `spec`, by default over all devices and with all of them sharing the batch."""
     whole_job = devices is None and jax.process_count() > 1
     devices = devices or jax.devices()
@@ -67,18 +66,18 @@ def make_mesh(spec: str | None = None, devices: Sequence[Any] | None = None) -> 
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def target_device() -> Any:
+def target_device() -> jax.Device | AbstractDevice:
     """The device that code is being traced for, which need not be attached."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     is_elsewhere = device and device.device_kind != jax.devices()[0].device_kind
     return device if is_elsewhere and device.platform != "cpu" else jax.devices()[0]
 
 
-def is_attached(device: Any) -> bool:
+def is_attached(device: jax.Device | AbstractDevice) -> bool:
     return device.device_kind == jax.devices()[0].device_kind
 
 
-def cuda_generation(device: Any) -> int:
+def cuda_generation(device: jax.Device | AbstractDevice) -> int:
     """The major compute capability: 8 for Ampere, 9 for Hopper, and 0 if it is not NVIDIA's."""
     if not hasattr(device, "compute_capability"):
         return generation_by_name(device.device_kind)
@@ -94,13 +93,14 @@ def generation_by_name(device_kind: str) -> int:
 
 def device_memory() -> int:
     """The bytes of one device, which for a CPU are the machine's."""
-    if stats := jax.local_devices()[0].memory_stats():
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
         return stats["bytes_limit"]
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def as_mesh(mesh: str | Mesh | None) -> Mesh:
     """What a `mesh` argument means. None is the mesh in force, if there is one."""
-    if mesh is None and not (current := jax.sharding.get_mesh()).empty:
-        return current
+    if mesh is None and not jax.sharding.get_mesh().empty:
+        return jax.sharding.get_mesh()
     return mesh if isinstance(mesh, Mesh) else make_mesh(mesh)

@@ -5,12 +5,15 @@ Without a mesh in force every function here changes nothing, so modules need non
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from flax import nnx
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from calm_jax.core.trees import Tree
 
 # Logical axis → the mesh axes that split it. An axis that they do not divide stays whole.
 RULES: dict[str, tuple[str, ...]] = {
@@ -42,10 +45,10 @@ def spec(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Partiti
     )
 
 
-def shardings(mesh: Mesh | AbstractMesh, tree: Any) -> Any:
+def shardings(mesh: Mesh | AbstractMesh, tree: PyTree) -> PyTree:
     """Where each array of a model or an optimiser's state lives, by its `logical_axes`."""
 
-    def place(node: Any) -> Any:
+    def place(node: PyTree) -> PyTree:
         axes = getattr(node, "logical_axes", ())
         return jax.tree.map(lambda x: NamedSharding(mesh, spec(mesh, x.shape, axes)), node)
 
@@ -64,7 +67,7 @@ def split_batch(x: jax.Array) -> jax.Array:
     return constrain(x, "batch", *[None] * (x.ndim - 1))
 
 
-def gathered(weight: jax.Array, axes: Axes, dtype: Any) -> jax.Array:
+def gathered(weight: jax.Array, axes: Axes, dtype: DTypeLike) -> jax.Array:
     """A weight ready for use. It is cast before it travels, and its gradient is scattered back."""
     mesh = jax.sharding.get_abstract_mesh()
     if not any(_splitters(mesh, axis) for axis in axes):
@@ -74,8 +77,11 @@ def gathered(weight: jax.Array, axes: Axes, dtype: Any) -> jax.Array:
 
 
 def map_shards(
-    function: Callable[..., Any], arrays: Sequence[jax.Array], axes: Sequence[Axes], out_axes: Any
-) -> Any:
+    function: Callable[..., PyTree],
+    arrays: Sequence[jax.Array],
+    axes: Sequence[Axes],
+    out_axes: PyTree,
+) -> PyTree:
     """Runs `function` on each device's share of `arrays`, as Pallas kernels require."""
     mesh = jax.sharding.get_abstract_mesh()
     if math.prod(mesh.shape[name] for name in mesh.auto_axes) == 1:
@@ -99,10 +105,10 @@ def map_shards(
     )(*arrays)
 
 
-def varying_as(tree: Any, *others: Any) -> Any:
+def varying_as(tree: Tree, *others: PyTree) -> Tree:
     """In a user's `shard_map`, a loop's first state must vary over the axes that later ones do."""
 
-    def axes(x: Any) -> frozenset[str]:
+    def axes(x: jax.Array) -> frozenset[str]:
         return jax.typeof(x).manual_axis_type.varying
 
     if not jax.sharding.get_abstract_mesh().manual_axes:
@@ -111,7 +117,7 @@ def varying_as(tree: Any, *others: Any) -> Any:
     return jax.tree.map(lambda x: lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)
 
 
-def replicated_like(array: Any) -> Any:
+def replicated_like(array: jax.Array) -> jax.sharding.Sharding:
     """A whole copy on each of the devices that hold `array`."""
     sharding = array.sharding
     return NamedSharding(sharding.mesh, PartitionSpec()) if hasattr(sharding, "mesh") else sharding

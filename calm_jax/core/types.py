@@ -1,7 +1,7 @@
 """Array types that several layers share."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from calm_jax.core.mesh import cuda_generation
 from calm_jax.errors import InputError
 
 
-class Frozen(nnx.Variable[Any]):
+class Frozen(nnx.Variable[Array]):
     """Not an `nnx.Param`, so an optimiser over the parameters neither moves nor decays it."""
 
 
@@ -28,12 +28,13 @@ def compute_dtype(dtype: DTypeLike | None = None) -> jnp.dtype:
     """`dtype`, or by default bfloat16 on an accelerator that multiplies in it, and else float32."""
     lacks_it = jax.default_backend() == "cpu" or 0 < cuda_generation(jax.devices()[0]) < 8
     default = jnp.float32 if lacks_it else jnp.bfloat16
-    if not jnp.issubdtype(chosen := jnp.dtype(default if dtype is None else dtype), jnp.floating):
+    chosen = jnp.dtype(default if dtype is None else dtype)
+    if not jnp.issubdtype(chosen, jnp.floating):
         raise InputError(f"A model computes in float32 or bfloat16, not {chosen}.")
     return chosen
 
 
-def exact_products(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
+def exact_products(dtype: DTypeLike) -> contextlib.AbstractContextManager[object]:
     """Without it, an accelerator rounds the factors of a float32 product to 8 or 11 bits."""
     if jnp.dtype(dtype) != jnp.float32 or jax.default_backend() == "cpu":
         return contextlib.nullcontext()

@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax._util.config import Bound, Positive
@@ -42,19 +42,22 @@ class DiffusionHeadConfig(DenoiserConfig):
 
     @property
     def times(self) -> np.ndarray:
-        return _schedule(self.sampling_steps).time
+        return np.asarray(_schedule(self.sampling_steps).time)
+
+
+_Column = Array | np.ndarray
 
 
 class _Step(NamedTuple):
     """The noising process at a time: x = signal·z + spread·ε."""
 
-    time: Any
-    signal: Any
-    spread: Any
-    keep: Any  # the step before has the mean keep·x − remove·ε
-    remove: Any
-    least_log_variance: Any  # the true posterior's
-    most_log_variance: Any  # log β
+    time: _Column
+    signal: _Column
+    spread: _Column
+    keep: _Column  # the step before has the mean keep·x − remove·ε
+    remove: _Column
+    least_log_variance: _Column  # the true posterior's
+    most_log_variance: _Column  # log β
 
 
 @functools.cache
@@ -107,16 +110,16 @@ class DiffusionHead(nnx.Module):
         return noise, (v + 1) / 2 * at.most_log_variance + (1 - v) / 2 * at.least_log_variance
 
     def __call__(
-        self, hidden: Float[Array, "*positions width"], noise: Callable[[Any], Array]
+        self, hidden: Float[Array, "*positions width"], noise: Callable[[ArrayLike], Array]
     ) -> Float[Array, "*n_positions l"]:
         """Ancestral sampling from `noise(0)`, where step i = 1, 2, … adds `noise(i)`."""
         state, count = self.net.state_in(hidden), self.config.sampling_steps
 
-        def step(x: Array, inputs: tuple[Any, _Step, Array]) -> tuple[Array, None]:
+        def step(x: Array, inputs: tuple[_Column, _Step, Array]) -> tuple[Array, None]:
             number, at, times = inputs
             predicted, log_variance = self._predict(x, at, times[0] + state)
-            if clip := self.config.clip:
-                slack = clip * at.signal
+            if self.config.clip:
+                slack = self.config.clip * at.signal
                 predicted = jnp.clip(predicted, (x - slack) / at.spread, (x + slack) / at.spread)
             added = jnp.where(at.time > 0, jnp.exp(log_variance / 2) * noise(number), 0)
             return at.keep * x - at.remove * predicted + added, None

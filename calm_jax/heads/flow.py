@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,10 @@ class FlowHeadConfig(DenoiserConfig):
         return _whole_time(starts[:, None] + np.array(within, np.float32))
 
 
-def _whole_time(tau: Any) -> Any:
+_Times = TypeVar("_Times", np.ndarray, Array)
+
+
+def _whole_time(tau: _Times) -> _Times:
     return (tau * np.float32(TIMES)).astype(np.int32)
 
 

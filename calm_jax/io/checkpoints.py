@@ -1,18 +1,20 @@
 """Orbax checkpoints. Each item is a flat dictionary of named arrays, whatever the classes are."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jaxtyping import PyTree
 
+from calm_jax._store.migrations.models import lacks_sums
 from calm_jax._util.paths import Path, absolute, is_folder, is_remote
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.errors import Damaged, InputError, TrainingError
 from calm_jax.io.sums import array_sums
 
-_SUMS = "sums"  # an item with those of the others. The first release wrote none.
+_SUMS = "sums"  # an item with those of the others
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -24,7 +26,7 @@ def latest_step(folder: Path) -> int | None:
     return next(iter(saved_steps(folder)), None)
 
 
-def restore(folder: Path, step: int, item: str, template: Any) -> Any:
+def restore(folder: Path, step: int, item: str, template: PyTree) -> PyTree:
     """One item, shaped like `template`: onto its leaves' shardings, or into NumPy without any."""
     path = absolute(folder) / str(step)
     arrays = _read(path / item, {n: leaf.sharding for n, leaf in named_arrays(template).items()})
@@ -32,14 +34,16 @@ def restore(folder: Path, step: int, item: str, template: Any) -> Any:
         restored = with_arrays(template, arrays)
     except InputError as error:
         raise InputError(f"The checkpoint {path} does not fit its run. {error}") from None
-    if is_folder(path / _SUMS):
+    if not lacks_sums(path / _SUMS):
         expected = _read(path / _SUMS, None).get(item, ())
         if not np.array_equal(np.asarray(array_sums(arrays)), expected):
             raise Damaged(f"The checkpoint {path} is damaged: the sums of its {item} are wrong.")
     return restored
 
 
-def _read(path: Path, shardings: dict[str, Any] | None) -> dict[str, Any]:
+def _read(
+    path: Path, shardings: Mapping[str, jax.sharding.Sharding | None] | None
+) -> dict[str, jax.Array | np.ndarray]:
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
             places = shardings or dict.fromkeys(checkpointer.handler.metadata(path).tree)
@@ -77,7 +81,7 @@ def saver(
                 "The earlier ones are intact. Make room, and run the command again."
             ) from None
 
-    def save(step: int, **items: Any) -> None:
+    def save(step: int, **items: PyTree) -> None:
         arrays = {name: named_arrays(tree) for name, tree in items.items()}
         arrays[_SUMS] = {name: array_sums(item) for name, item in arrays.items()}
         named = {name: ocp.args.StandardSave(item) for name, item in arrays.items()}
@@ -93,7 +97,8 @@ def saver(
     )
     manager = ocp.CheckpointManager(absolute(folder), options=options)
     try:
-        if (found := manager.latest_step() or 0) != done:  # or retention would delete those
+        found = manager.latest_step() or 0
+        if found != done:  # or retention would delete those
             raise TrainingError(f"{folder} has step {found}, not {done}. Run the command again.")
         yield save
     finally:

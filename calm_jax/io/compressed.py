@@ -1,26 +1,25 @@
 """The folder that `compress_model` and `save` write: safetensors, and a manifest."""
 
 import json
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
-import safetensors.numpy
 
 from calm_jax._store.digests import digest_of, json_digest
 from calm_jax._store.manifests import Manifest, file_sums
 from calm_jax._store.storage import read_json, write_atomically
 from calm_jax._util.paths import Path, is_file
+from calm_jax._util.types import JsonObject
 from calm_jax.core.trees import named_arrays
 from calm_jax.errors import InputError
 from calm_jax.io import dfloat11, huggingface
 from calm_jax.io.llama import CONFIG_NAME
 from calm_jax.io.naming import is_linear
-from calm_jax.io.stored import Stored, array_shapes
-from calm_jax.io.tensors import parse_safetensors
+from calm_jax.io.stored import Stored, Tensor, plain
+from calm_jax.io.tensors import parse_safetensors, serialized
 from calm_jax.models.config import model_config
 from calm_jax.text.tokenizer import FILE_NAME, Tokenizer
-from calm_jax.weights import Lossless, LowBit, Packed
+from calm_jax.weights import Lossless, LowBit
 from calm_jax.weights.packed import in_tiles_of
 
 MANIFEST = Manifest("calm-compressed.json", version=1)
@@ -28,23 +27,23 @@ TENSORS = "model.safetensors"
 MARK = "checksums_file"  # in a config.json of ours, which without its manifest would load unchecked
 
 _OTHER_TENSORS = "model-b.safetensors"
-_FORMATS: dict[str, Any] = {"lossless": Lossless, "low-bit": LowBit}
+_FORMATS: dict[str, type[Lossless | LowBit]] = {"lossless": Lossless, "low-bit": LowBit}
 _REMEDY = "Copy or compress the model again."
 
 
 def write(stored: Stored, tokenizer: Tokenizer, out: Path, saved: bool = False) -> None:
     """A model whose arrays are named by layer, and may be `Lossless` or `LowBit`."""
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, np.ndarray] = {}
     formats = {}
     for name, array in stored.arrays.items():
-        if isinstance(array, Packed):
+        if isinstance(array, Lossless | LowBit):
             kind = next(kind for kind, cls in _FORMATS.items() if isinstance(array, cls))
-            formats[name] = {"format": kind, **_FORMATS[kind].settings(array)}
+            formats[name] = {"format": kind, **array.settings()}
             parts = named_arrays(in_tiles_of(0, array))
             tensors |= {f"{name}.{part}": value for part, value in parts.items()}
         else:
-            tensors[name] = array
-    layout: dict[str, Any] = {"weights": formats}
+            tensors[name] = plain(array)
+    layout: JsonObject = {"weights": formats}
     earlier = MANIFEST.read(out)["saved_as"] if saved and was_saved(out) else None
     if saved:  # the earlier tensors stay until the manifest names the new ones
         layout["saved_as"] = _OTHER_TENSORS if earlier == TENSORS else TENSORS
@@ -70,22 +69,30 @@ def write_dfloat11(
         _write(stored, tensors, {"coding_sha256": _digest(coding)}, tokenizer, out)
         write_atomically(out / CONFIG_NAME, json.dumps(settings, indent=2) + "\n")
     else:
-        coding, tensors = dfloat11.encode(_flipped(stored.arrays, chosen), list(chosen))
+        arrays = {
+            name: plain(x).T if _is_flipped(name, chosen) else plain(x)
+            for name, x in stored.arrays.items()
+        }
+        coding, tensors = dfloat11.encode(arrays, list(chosen))
         _write(stored, tensors, {"weights": {}, dfloat11.KEY: coding}, tokenizer, out)
 
 
-def _flipped(arrays: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Between our layout of the named matrices and [outputs, inputs]."""
-    return arrays | {name: arrays[name].T for name in names if is_linear(name)}
+def _is_flipped(name: str, coded: Collection[str]) -> bool:
+    """DFloat11 holds a linear map as [outputs, inputs]."""
+    return name in coded and is_linear(name)
 
 
 def _write(
-    stored: Stored, tensors: dict[str, Any], layout: dict[str, Any], tokenizer: Tokenizer, out: Path
+    stored: Stored,
+    tensors: Mapping[str, np.ndarray],
+    layout: JsonObject,
+    tokenizer: Tokenizer,
+    out: Path,
 ) -> None:
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    content = serialized(tensors)
     write_atomically(out / layout.get("saved_as", TENSORS), content)
-    tokenizer.save(out, with_pad=(with_pad := tokenizer.pad < stored.config.vocab_size))
+    with_pad = tokenizer.pad < stored.config.vocab_size
+    tokenizer.save(out, with_pad=with_pad)
     manifest = {
         "model": stored.config.to_dict(),
         "autoencoder": stored.autoencoder and stored.autoencoder.to_dict(),
@@ -98,7 +105,7 @@ def _write(
     MANIFEST.write(out, manifest | {"sha256": _digest(manifest), "files": files})
 
 
-def _digest(manifest: dict[str, Any]) -> str:
+def _digest(manifest: JsonObject) -> str:
     return json_digest(manifest, sort_keys=True)
 
 
@@ -106,7 +113,7 @@ def _file_digest(path: Path) -> str | None:
     return digest_of(path.read_bytes()) if is_file(path) else None
 
 
-def read(folder: Path) -> Stored:
+def _checked_manifest(folder: Path) -> JsonObject:
     manifest = MANIFEST.read(folder)
     MANIFEST.require_unchanged(folder, manifest)
     for key in "format_version", "files":
@@ -115,34 +122,44 @@ def read(folder: Path) -> Stored:
         raise InputError(f"{folder / MANIFEST.name} is damaged or was edited. {_REMEDY}")
     if _file_digest(folder / FILE_NAME) != manifest["tokenizer_sha256"]:
         raise InputError(f"{folder / FILE_NAME} is missing, damaged or edited. {_REMEDY}")
+    return manifest
+
+
+def read(folder: Path) -> Stored:
+    manifest = _checked_manifest(folder)
     tensors = _checked_tensors(folder / manifest.get("saved_as", TENSORS), manifest["tensors"])
     config = model_config(manifest["model"])
     frozen = manifest["autoencoder"] and model_config(manifest["autoencoder"])
-    stored = Stored(config, frozen, tensors, manifest["window"])
-    if "weights" not in manifest:
-        if not is_file(folder / CONFIG_NAME):
-            raise InputError(f"{folder / CONFIG_NAME} is missing. {_REMEDY}")
-        settings = read_json(folder / CONFIG_NAME)
-        if _digest(settings.get(dfloat11.KEY, {})) != manifest["coding_sha256"]:
-            raise InputError(f"The {dfloat11.KEY} in {folder / CONFIG_NAME} is damaged. {_REMEDY}")
+    stored = Stored(config, frozen, {}, manifest["window"])
+    if "weights" not in manifest:  # it has Hugging Face's names
+        settings = _checked_config(folder, manifest["coding_sha256"])
         return huggingface.from_tensors(config, tensors, settings, folder)._replace(
             window=stored.window
         )
     if dfloat11.KEY in manifest:
-        shapes = array_shapes(config, frozen).items()
-        hollow = Stored(config, frozen, {n: np.broadcast_to(0, a.shape) for n, a in shapes})
-        arrays = hollow.unstacked()
-        flipped = {name: array.shape for name, array in _flipped(arrays, arrays).items()}
-        arrays = dfloat11.decode(tensors, manifest[dfloat11.KEY], flipped, folder)
-        return stored._replace(arrays=_flipped(arrays, arrays.keys() - tensors.keys()))
+        ours = stored.unstacked_shapes()
+        shapes = {name: shape[::-1] if is_linear(name) else shape for name, shape in ours.items()}
+        arrays = dfloat11.decode(tensors, manifest[dfloat11.KEY], shapes, folder)
+        coded = arrays.keys() - tensors.keys()
+        return stored.replacing({n: x.T if _is_flipped(n, coded) else x for n, x in arrays.items()})
+    packed: dict[str, Tensor] = {}
     for name, settings in manifest["weights"].items():
-        parts = [key for key in tensors if key.startswith(f"{name}.")]
-        arrays = {key.removeprefix(f"{name}."): tensors.pop(key) for key in parts}
-        tensors[name] = _FORMATS[settings.pop("format")].from_stored(arrays, **settings)
-    return stored
+        keys = [key for key in tensors if key.startswith(f"{name}.")]
+        parts = {key.removeprefix(f"{name}."): tensors.pop(key) for key in keys}
+        packed[name] = _FORMATS[settings["format"]].from_stored(parts, settings)
+    return stored.replacing({**tensors, **packed})
 
 
-def _checked_tensors(path: Path, expected: dict[str, Any]) -> dict[str, Any]:
+def _checked_config(folder: Path, expected: str) -> JsonObject:
+    if not is_file(folder / CONFIG_NAME):
+        raise InputError(f"{folder / CONFIG_NAME} is missing. {_REMEDY}")
+    settings = read_json(folder / CONFIG_NAME)
+    if _digest(settings.get(dfloat11.KEY, {})) != expected:
+        raise InputError(f"The {dfloat11.KEY} in {folder / CONFIG_NAME} is damaged. {_REMEDY}")
+    return settings
+
+
+def _checked_tensors(path: Path, expected: JsonObject) -> dict[str, np.ndarray]:
     if not is_file(path):
         raise InputError(f"{path} is missing. {_REMEDY}")
     content = path.read_bytes()

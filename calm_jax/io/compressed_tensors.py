@@ -1,9 +1,8 @@
 """The packed integers of compressed-tensors, which llm-compressor writes, as `LowBit` weights."""
 
-from typing import Any
-
 import numpy as np
 
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io.packed_integers import low_bit, require, unpack
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
@@ -12,7 +11,7 @@ from calm_jax.weights import LowBit
 PACKED = "weight_packed"
 
 
-def unsupported(settings: Any) -> str | None:
+def unsupported(settings: JsonObject) -> str | None:
     """The setting that cannot be honoured, if there is one."""
     if settings.get("format") != "pack-quantized":
         return f"format = {settings.get('format')}"
@@ -32,7 +31,7 @@ def unsupported(settings: Any) -> str | None:
     return None
 
 
-def read(tensors: dict[str, np.ndarray], module: str, _: Any) -> LowBit:
+def read(tensors: dict[str, np.ndarray], module: str, _: JsonObject) -> LowBit:
     """Takes the module's tensors out. Its integers and zero points are stored plus 2^(bits − 1)."""
     words, scales, shape = (
         tensors.pop(f"{module}.{key}") for key in (PACKED, "weight_scale", "weight_shape")
@@ -45,7 +44,8 @@ def read(tensors: dict[str, np.ndarray], module: str, _: Any) -> LowBit:
     if bits is None:
         raise InputError(f"its {PACKED} does not fit its weight_shape")
     zeros = np.full(scales.T.shape, 2 ** (bits - 1), np.uint8)
-    if (packed_zeros := tensors.pop(f"{module}.weight_zero_point", None)) is not None:
+    packed_zeros = tensors.pop(f"{module}.weight_zero_point", None)
+    if packed_zeros is not None:
         require(packed_zeros.dtype == np.int32, "zero points are not packed")
         zeros = unpack(packed_zeros, bits)[:outputs].T
     groups = tensors.pop(f"{module}.weight_g_idx", None)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import progress
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
+from calm_jax.io.stored import Tensor
 from calm_jax.weights.dfloat11 import BLOCK_CHUNKS, CHUNK_BYTES, Stream
 
 KEY = "dfloat11_config"
@@ -19,7 +20,7 @@ _LAYER = re.compile(r"(model\.layers\.\d+)\.(.*)")
 
 def encode(
     tensors: Mapping[str, np.ndarray], chosen: Sequence[str]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+) -> tuple[JsonObject, dict[str, np.ndarray]]:
     """The settings under `KEY`, and `tensors` with the `chosen` weights of [outputs, inputs] coded.
 
     The matrices of a Llama layer share a stream, as in the published checkpoints.
@@ -27,7 +28,8 @@ def encode(
     groups: dict[str, list[str]] = {}
     for name in chosen:
         module = name.removesuffix(".weight")
-        if in_layer := _LAYER.fullmatch(module):
+        in_layer = _LAYER.fullmatch(module)
+        if in_layer:
             groups.setdefault(in_layer[1], []).append(in_layer[2])
         else:
             groups[module] = []
@@ -46,8 +48,11 @@ def encode(
 
 
 def decode(
-    tensors: Mapping[str, np.ndarray], settings: Any, shapes: Mapping[str, Any], folder: Path
-) -> dict[str, Any]:
+    tensors: Mapping[str, np.ndarray],
+    settings: Json,
+    shapes: Mapping[str, tuple[int, ...]],
+    folder: Path,
+) -> dict[str, Tensor]:
     """`tensors` with each stream as its `Huffman` matrices, whose `shapes` the file lacks."""
     try:
         block_chunks, chunk_bytes = settings["threads_per_block"][0], settings["bytes_per_thread"]
@@ -59,21 +64,22 @@ def decode(
             f"{folder} has bytes_per_thread = {chunk_bytes} and threads_per_block = "
             f"{block_chunks}. DFloat11's kernel takes {CHUNK_BYTES}, and a positive number."
         )
-    result: dict[str, Any] = dict(tensors)
+    rest = dict(tensors)
+    decoded: dict[str, Tensor] = {}
     modules = [name.rpartition(".")[0] for name in tensors if name.endswith(".encoded_exponent")]
     for module in modules:
         members = next((its for p, its in patterns.items() if p.fullmatch(module)), [])
         names = _weights(module, members)
         try:
-            stream = Stream(*(result.pop(f"{module}.{key}") for key in Stream._fields))
+            stream = Stream(*(rest.pop(f"{module}.{key}") for key in Stream._fields))
             matrices = stream.split([shapes[name] for name in names], block_chunks)
         except (KeyError, InputError) as error:
             cause = f"{error} is missing, or has no place" if type(error) is KeyError else error
             raise InputError(
                 f"{module} in {folder} is damaged: {cause}. Download or compress the model again."
             ) from None
-        result |= zip(names, matrices, strict=True)
-    return result
+        decoded |= zip(names, matrices, strict=True)
+    return {**rest, **decoded}
 
 
 def _weights(module: str, members: Sequence[str]) -> list[str]:

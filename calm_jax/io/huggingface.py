@@ -2,19 +2,20 @@
 
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from calm_jax._util.config import from_dict
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import warn
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io import dfloat11, llama, quantized
 from calm_jax.io.naming import LLAMA, from_torch, to_torch, torch_name, torch_shapes
-from calm_jax.io.stored import Checkpoint, Stored, array_shapes, plain
+from calm_jax.io.stored import Checkpoint, Stored, Tensor, array_shapes, plain
 from calm_jax.io.tensors import read_every_file, read_tensors
-from calm_jax.models import TransformerConfig
+from calm_jax.models import AnyModelConfig, TransformerConfig
 from calm_jax.text.tokenizer import Tokenizer
 
 # What each one's backbone has, whatever its config says.
@@ -35,7 +36,7 @@ _RENAMES = {
 }
 
 
-def read(folder: Path, settings: dict[str, Any]) -> Stored:
+def read(folder: Path, settings: JsonObject) -> Stored:
     backbone = llama.read_backbone(settings, folder) | ARCHITECTURES[llama.architecture(settings)]
     raw = {"packing": "paper", **llama.ours(settings, _KEYS), "backbone": backbone}
     config = from_dict(TransformerConfig, raw)
@@ -44,19 +45,21 @@ def read(folder: Path, settings: dict[str, Any]) -> Stored:
 
 
 def from_tensors(
-    config: TransformerConfig, tensors: dict[str, Any], settings: dict[str, Any], folder: Path
+    config: TransformerConfig, raw: Mapping[str, np.ndarray], settings: JsonObject, folder: Path
 ) -> Stored:
     spare = ""
-    if coding := settings.get(dfloat11.KEY):
+    tensors: dict[str, Tensor] = dict(raw)
+    if settings.get(dfloat11.KEY):
         theirs = torch_shapes(array_shapes(config, None), _RENAMES)
         theirs["lm_head.weight"] = theirs["model.embed_tokens.weight"]
-        tensors = dfloat11.decode(tensors, coding, theirs, folder)
-    if coding := settings.get(quantized.KEY):
-        tensors = quantized.decode(tensors, coding, folder)
+        tensors = dfloat11.decode(raw, settings[dfloat11.KEY], theirs, folder)
+    elif settings.get(quantized.KEY):
+        tensors = quantized.decode(raw, settings[quantized.KEY], folder)
         # AutoGPTQ gives every module a bias, of zeros where the model has none.
-        zeros = [name for name in tensors if name.endswith(".bias") and not tensors[name].any()]
+        zeros = [name for name in raw if name.endswith(".bias") and not raw[name].any()]
         spare = "|".join(map(re.escape, zeros))
-    if config.tied and (head := tensors.get("lm_head.weight")) is not None:
+    head = tensors.get("lm_head.weight")
+    if config.tied and head is not None:
         table = tensors.setdefault("model.embed_tokens.weight", head)  # under either name, or both
         if table is head or np.array_equal(plain(table), plain(head)):
             del tensors["lm_head.weight"]
@@ -70,7 +73,7 @@ def their_name(ours: str) -> str:
     return torch_name(ours, _RENAMES)
 
 
-def architecture_of(config: Any) -> str | None:
+def architecture_of(config: AnyModelConfig) -> str | None:
     if not isinstance(config, TransformerConfig):
         return None
     backbone = config.backbone
@@ -100,7 +103,8 @@ def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
             f"Hugging Face's format has no place for a model of kind {config.kind}. "
             "Use `format` original."
         )
-    if (name := architecture_of(config)) is None:
+    name = architecture_of(config)
+    if name is None:
         raise InputError(
             "No Hugging Face architecture has this backbone, with its biases and qk_norm."
         )

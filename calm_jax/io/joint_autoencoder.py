@@ -2,10 +2,12 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from calm_jax.errors import InputError
-from calm_jax.io.stored import Stored, array_shapes
+from calm_jax.io.stored import FROZEN, Stored, array_shapes, plain
+from calm_jax.models import Autoencoder, AutoencoderConfig
 
 
 def as_joint(stored: Stored) -> Stored:
@@ -14,14 +16,14 @@ def as_joint(stored: Stored) -> Stored:
     A token's new embedding holds its posterior, a number that makes all of those equally long so
     that the encoder's norm is a constant, and the old embedding for the logits.
     """
-    config, old = (
-        stored.config,
-        {name: np.asarray(x, np.float32) for name, x in stored.arrays.items()},
-    )
+    model = stored.model("float32")
+    assert isinstance(model, Autoencoder)
+    config = model.config
+    old = {name: plain(array, np.float32) for name, array in stored.arrays.items()}
     if config.decoder_layers:
         raise InputError("The original's code can run per_token only with decoder_layers=0.")
     size, code = config.block_size, config.coder.latent_size
-    model, tokens = stored.model("float32"), np.arange(config.vocab_size)[:, None]
+    tokens = jnp.arange(config.vocab_size)[:, None]
     moments = np.concatenate(model.encoder(model.embedding(tokens)), -1)
     squares, slot = np.square(moments).sum(-1, keepdims=True), 2 * code + 1
     width, table = max(size * slot, slot + config.width), slice(slot, slot + config.width)
@@ -37,7 +39,7 @@ def as_joint(stored: Stored) -> Stored:
 
     expand, part, bias = old["decoder.expand.weight"], np.zeros((code, width)), np.zeros(width)
     # Stretched, so that its mean square over the new width is the old one.
-    stretch = np.sqrt(width / stored.config.width)
+    stretch = np.sqrt(width / model.config.width)
     part[:, table] = old["decoder.from_latent.weight"] @ expand
     bias[table] = old["decoder.from_latent.bias"] @ expand + old["decoder.expand.bias"]
     new["decoder.from_latent.weight"][:] = np.eye(size * code, width)
@@ -49,9 +51,8 @@ def as_joint(stored: Stored) -> Stored:
 
 def with_joint_autoencoder(stored: Stored) -> Stored:
     """The same for the one inside a CALM model."""
-    prefix = "autoencoder."
-    inner = {n.removeprefix(prefix): x for n, x in stored.arrays.items() if n.startswith(prefix)}
-    joint = as_joint(Stored(stored.autoencoder, None, inner))
-    arrays = {name: x for name, x in stored.arrays.items() if not name.startswith(prefix)}
-    arrays |= {prefix + name: x for name, x in joint.arrays.items()}
+    joint = as_joint(stored.frozen())
+    assert isinstance(joint.config, AutoencoderConfig)
+    arrays = {name: x for name, x in stored.arrays.items() if not name.startswith(FROZEN)}
+    arrays |= {FROZEN + name: x for name, x in joint.arrays.items()}
     return stored._replace(autoencoder=joint.config, arrays=arrays)

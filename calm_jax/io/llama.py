@@ -1,11 +1,11 @@
 """The keys of Hugging Face's Llama config, which the original's configs share."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from calm_jax._util.config import from_dict
+from calm_jax._util.config import Config, from_dict
 from calm_jax._util.paths import Path
 from calm_jax._util.progress import warn
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io import quantized
 from calm_jax.layers.config import BackboneConfig
@@ -51,15 +51,15 @@ _FIXED = {"hidden_act": "silu"}
 _ABSENT = ("use_sliding_window",)
 
 
-def ours(settings: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+def ours(settings: JsonObject, keys: Mapping[str, str]) -> JsonObject:
     return {key: settings[name] for key, name in keys.items() if settings.get(name) is not None}
 
 
-def theirs(config: Any, keys: Mapping[str, str]) -> dict[str, Any]:
+def theirs(config: Config, keys: Mapping[str, str]) -> JsonObject:
     return {name: getattr(config, key) for key, name in keys.items()}
 
 
-def architecture(settings: Mapping[str, Any]) -> str:
+def architecture(settings: JsonObject) -> str:
     """Of a language model, `transformers` reads only the `model_type`."""
     names, kind = settings.get("architectures"), settings.get("model_type")
     named = str(names[0]) if isinstance(names, list) and names else None
@@ -70,15 +70,16 @@ def architecture(settings: Mapping[str, Any]) -> str:
     return f"{named} of model_type {kind}" if named else str(kind)
 
 
-def require_supported(settings: Mapping[str, Any], name: str) -> None:
+def require_supported(settings: JsonObject, name: str) -> None:
     wrong = [key for key, value in _FIXED.items() if settings.get(key, value) != value]
-    if wrong := wrong + [key for key in _ABSENT if settings.get(key)]:
+    wrong += [key for key in _ABSENT if settings.get(key)]
+    if wrong:
         raise InputError(f"{name} has {wrong[0]} = {settings[wrong[0]]}, which is not supported.")
     if settings.get(quantized.KEY):
         quantized.require_supported(settings[quantized.KEY], name)
 
 
-def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def read_backbone(settings: JsonObject, folder: Path) -> JsonObject:
     """`BackboneConfig` as a dictionary."""
     # `transformers` 5 moved rope_theta and rope_scaling into rope_parameters. Where a file has
     # both, rope_scaling replaces the whole of rope_parameters.
@@ -90,7 +91,7 @@ def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if "num_attention_heads" not in settings:  # no tensor's shape would expose a wrong default
         raise InputError(f"{folder / CONFIG_NAME} lacks num_attention_heads.")
     scaling = {"rope_scaling": ours(rope, _SCALING)} if kind == "llama3" else {}
-    backbone: dict[str, Any] = ours({**settings, **rope}, _BACKBONE) | scaling
+    backbone: JsonObject = ours({**settings, **rope}, _BACKBONE) | scaling
     replaced = settings.get("rope_parameters")
     if isinstance(replaced, dict) and "rope_theta" in replaced and "rope_theta" not in backbone:
         warn(
@@ -102,18 +103,15 @@ def read_backbone(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         stretched = int(yarn["factor"] * yarn["original_positions"])
         backbone["max_positions"] = max(backbone.get("max_positions", 0), stretched)
     # Within its sliding window Mistral attends to everything, so that is the context here.
-    if architecture(settings) == "MistralForCausalLM" and (
-        window := settings.get("sliding_window", 4096)
-    ):
+    window = settings.get("sliding_window", 4096)
+    if architecture(settings) == "MistralForCausalLM" and window:
         backbone["max_positions"] = min(backbone.get("max_positions", window), window)
     return backbone
 
 
-def _read_yarn(
-    settings: Mapping[str, Any], rope: Mapping[str, Any], folder: Path
-) -> dict[str, Any]:
-    longest: Any = settings.get("max_position_embeddings")
-    yarn: dict[str, Any] = {"original_positions": longest} | ours({**settings, **rope}, _YARN)
+def _read_yarn(settings: JsonObject, rope: JsonObject, folder: Path) -> JsonObject:
+    longest: Json = settings.get("max_position_embeddings")
+    yarn: JsonObject = {"original_positions": longest} | ours({**settings, **rope}, _YARN)
     try:
         factor = yarn.setdefault(
             "factor", rope.get("factor") or longest / yarn["original_positions"]
@@ -128,11 +126,10 @@ def _read_yarn(
         raise InputError(f"Cannot read the YaRN settings of {folder}: {rope}.") from None
 
 
-def write_backbone(config: BackboneConfig) -> dict[str, Any]:
-    scaling: Any = config.rope_scaling and {
-        "rope_type": "llama3",
-        **theirs(config.rope_scaling, _SCALING),
-    }
+def write_backbone(config: BackboneConfig) -> JsonObject:
+    scaling = None
+    if config.rope_scaling:
+        scaling = {"rope_type": "llama3", **theirs(config.rope_scaling, _SCALING)}
     if config.yarn:
         scaling = {"rope_type": "yarn", **theirs(config.yarn, _YARN)}
     sizes = {"num_key_value_heads": config.num_kv_heads, "head_dim": config.channels}

@@ -4,19 +4,18 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from calm_jax._store.storage import read_json
 from calm_jax._util.paths import Path, PathLike, as_path, is_file
 from calm_jax.core.mesh import as_mesh
 from calm_jax.core.sharding import shardings
-from calm_jax.core.trees import HOST_MEMORY
+from calm_jax.core.trees import HOST_MEMORY, Tree
 from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.io import compressed, dfloat11, huggingface, llama, original, run
@@ -24,7 +23,7 @@ from calm_jax.io.stored import Stored
 from calm_jax.kernels.native import library
 from calm_jax.layers.backbone import Backbone
 from calm_jax.layers.linear import packed_as_bfloat16
-from calm_jax.models import Model
+from calm_jax.models import AnyModelConfig, BaseAutoencoder, CalmConfig, Model
 from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.settings.generation import Loading
 from calm_jax.text import hub
@@ -90,12 +89,7 @@ def load(
             f"{tokenizer.vocab_size}, with an EOS and a pad token."
         )
     if sampling_steps is not None:
-        if not hasattr(getattr(config, "head", None), "sampling_steps"):
-            raise InputError(
-                "`sampling_steps` is for a model with a flow, diffusion or logit head."
-            )
-        head = dataclasses.replace(config.head, sampling_steps=sampling_steps)
-        config = dataclasses.replace(config, head=head)
+        config = _with_sampling_steps(config, sampling_steps)
     model = stored._replace(config=config).model(dtype)
     keeps_bfloat16 = may_keep_bfloat16 and _has_bfloat16_matrices(model)
     if for_decoding:
@@ -120,19 +114,26 @@ def opened(path: PathLike, loading: Loading, *, for_decoding: bool) -> Iterator[
         )
 
 
-def _has_bfloat16_matrices(model: Any) -> bool:
+def _with_sampling_steps(config: AnyModelConfig, steps: int) -> CalmConfig:
+    if not isinstance(config, CalmConfig) or not hasattr(config.head, "sampling_steps"):
+        raise InputError("`sampling_steps` is for a model with a flow, diffusion or logit head.")
+    change = {"sampling_steps": steps}
+    return dataclasses.replace(config, head=dataclasses.replace(config.head, **change))
+
+
+def _has_bfloat16_matrices(model: Model) -> bool:
     """Whether all that are dense are in bfloat16, so that packing them rounds nothing."""
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Dense))
     dtypes = {node.value.get_value().dtype for node in nodes if isinstance(node, Dense)}
     return dtypes == {np.dtype(jnp.bfloat16)}
 
 
-def place(tree: Any, dtype: DTypeLike, memory: str = "device") -> Any:
+def place(tree: Tree, dtype: DTypeLike, memory: str = "device") -> Tree:
     """Moves a module from NumPy onto the mesh in force, in `dtype` where it is not `Packed`."""
     mesh = jax.sharding.get_mesh()
     tree = in_tiles_of(library.kernels().tile, tree) if library.runs_on() else tree
 
-    def put(node: Any, sharding: Any = None) -> Any:
+    def put(node: PyTree, sharding: PyTree = None) -> PyTree:
         cast = None if is_packed(node) else dtype
         return jax.device_put(jax.tree.map(lambda a: np.asarray(a, cast, "C"), node), sharding)
 
@@ -146,19 +147,23 @@ def place(tree: Any, dtype: DTypeLike, memory: str = "device") -> Any:
     return jax.tree.map(put, tree, *places, is_leaf=is_packed)
 
 
-def _place_offloaded(model: Any, dtype: DTypeLike) -> Any:
-    if not isinstance(getattr(model, "backbone", None), Backbone):
+def _place_offloaded(model: Model, dtype: DTypeLike) -> Model:
+    if isinstance(model, BaseAutoencoder) or not isinstance(model.backbone, Backbone):
         raise InputError("Offloading is for the built-in backbone, and this model has none.")
-    layers = model.backbone.layers
-    model.backbone.layers = nnx.List()
+    backbone = model.backbone
+    del model.backbone
+    backbone.norm = place(backbone.norm, dtype)
+    backbone.layers = place(backbone.layers, dtype, HOST_MEMORY)
+    backbone.offloaded = True
     placed = place(model, dtype)
-    placed.backbone.layers, placed.backbone.offloaded = place(layers, dtype, HOST_MEMORY), True
+    placed.backbone = backbone
     return placed
 
 
 def locate(name: PathLike) -> Path:
     """The model's path, after downloading it if it is a name on Hugging Face."""
-    if (path := as_path(name)).exists() or not hub.is_name(path):
+    path = as_path(name)
+    if path.exists() or not hub.is_name(path):
         return path
     folder = hub.download(str(path), [llama.CONFIG_NAME, compressed.MANIFEST.name])
     if not compressed.MANIFEST.is_in(folder):
@@ -204,7 +209,8 @@ def _reader(folder: Path, name: str) -> Callable[[], Stored]:
     settings = read_json(folder / llama.CONFIG_NAME)
     if compressed.MARK in settings:
         raise InputError(f"{name} lacks {compressed.MANIFEST.name}. Copy or compress it again.")
-    if (architecture := llama.architecture(settings)) not in _READERS:
+    architecture = llama.architecture(settings)
+    if architecture not in _READERS:
         raise InputError(
             f"{name} has the architecture {architecture}. "
             f"These can be loaded: {', '.join(_READERS)}."

@@ -1,20 +1,19 @@
 """Moves arrays between our names and layout and PyTorch's, by one table for both directions."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from calm_jax.errors import InputError
-from calm_jax.io.stored import in_layer
+from calm_jax.io.stored import Tensor, hollow_arrays, in_layer, plain
 from calm_jax.weights import Packed
-
-Tensors = dict[str, Any]
 
 # Patterns in our names → theirs, applied in order. A `|` and an axis and a half of it, as in
 # "weight|0 1", say that ours is that part of a tensor which is twice as long.
-Renames = Mapping[str, Any]
+Renames = Mapping[str, str | Callable[[re.Match[str]], str]]
 
 LLAMA: Renames = {
     r"^(.*)\.layers\.": r"\1.layers.{}.",
@@ -52,29 +51,37 @@ def torch_name(ours: str, renames: Renames) -> str:
     return _place(ours, renames).name.replace("{}.", "")
 
 
-def torch_shapes(shapes: Mapping[str, Any], renames: Renames) -> dict[str, tuple[int, ...]]:
-    hollow = {name: np.broadcast_to(0, like.shape) for name, like in shapes.items()}
-    return {name: tensor.shape for name, tensor in to_torch(hollow, renames).items()}
+def torch_shapes(
+    shapes: Mapping[str, jax.ShapeDtypeStruct], renames: Renames
+) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape for name, x in to_torch(hollow_arrays(shapes), renames).items()}
 
 
 def from_torch(
-    tensors: Mapping[str, Any], shapes: Mapping[str, Any], renames: Renames, spare: str = ""
-) -> Tensors:
+    tensors: Mapping[str, Tensor],
+    shapes: Mapping[str, jax.ShapeDtypeStruct],
+    renames: Renames,
+    spare: str = "",
+) -> dict[str, Tensor]:
     """An array for each of our `shapes`. Only tensors that match `spare` may be left over."""
     unused = set(tensors)
-    arrays: Tensors = {}
+    arrays: dict[str, Tensor] = {}
 
-    def take(name: str, place: _Place) -> np.ndarray:
+    def take(name: str, place: _Place) -> Tensor:
         if name not in tensors:
             raise InputError(f"The config implies the tensor {name}, which the weights lack.")
-        if isinstance(tensors[name], np.ndarray) and tensors[name].dtype.kind in "iu":
+        tensor = tensors[name]
+        if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "iu":
             raise InputError(f"{name} holds integers, and the config names no quantization.")
         unused.discard(name)
-        array = tensors[name].T if place.transposed else tensors[name]
-        return np.array_split(array, 2, place.half[0])[place.half[1]] if place.half else array
+        array = tensor.T if place.transposed else tensor
+        return (
+            np.array_split(plain(array), 2, place.half[0])[place.half[1]] if place.half else array
+        )
 
     for ours, like in shapes.items():
-        place, stacked = (p := _place(ours, renames)), "{}" in p.name
+        place = _place(ours, renames)
+        stacked = "{}" in place.name
         names = [place.name.format(i) for i in range(like.shape[0] if stacked else 1)]
         parts = [take(name, place) for name in names]
         for name, part in zip(names, parts, strict=True):
@@ -85,7 +92,7 @@ def from_torch(
         if stacked and any(isinstance(part, Packed) for part in parts):
             arrays |= {in_layer(ours, index): part for index, part in enumerate(parts)}
         else:
-            arrays[ours] = np.stack(parts) if stacked else parts[0]
+            arrays[ours] = np.stack([plain(part) for part in parts]) if stacked else parts[0]
     for name in sorted(unused):
         if not name.endswith("rotary_emb.inv_freq") and not re.fullmatch(spare, name):
             raise InputError(
@@ -94,13 +101,15 @@ def from_torch(
     return arrays
 
 
-def to_torch(arrays: Mapping[str, np.ndarray], renames: Renames) -> Tensors:
+def to_torch(arrays: Mapping[str, Tensor], renames: Renames) -> dict[str, np.ndarray]:
     """The inverse of `from_torch`."""
-    tensors: Tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     places = {ours: _place(ours, renames) for ours in arrays}
     for ours, place in sorted(places.items(), key=lambda item: item[1]):  # first halves first
-        for layer, array in enumerate(arrays[ours] if "{}" in place.name else [arrays[ours]]):
-            name, flip = place.name.format(layer), np.transpose if place.transposed else np.asarray
+        whole = plain(arrays[ours])
+        flip = np.transpose if place.transposed else np.asarray
+        for layer, array in enumerate(whole if "{}" in place.name else [whole]):
+            name = place.name.format(layer)
             if name in tensors:
                 array = np.concatenate([flip(tensors[name]), array], place.half[0])
             tensors[name] = flip(array)

@@ -1,14 +1,16 @@
 """Checkpoints of the authors' PyTorch release, read and written."""
 
 import re
-from typing import Any
+
+import numpy as np
 
 from calm_jax._util.config import from_dict
 from calm_jax._util.paths import Path, absolute
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io import llama
 from calm_jax.io.joint_autoencoder import as_joint, with_joint_autoencoder
-from calm_jax.io.naming import LLAMA, Renames, Tensors, from_torch, to_torch
+from calm_jax.io.naming import LLAMA, Renames, from_torch, to_torch
 from calm_jax.io.stored import Checkpoint, Stored, array_shapes
 from calm_jax.io.tensors import read_tensors
 from calm_jax.models import AutoencoderConfig, CalmConfig
@@ -88,7 +90,7 @@ def renames(config: AutoencoderConfig, inside_calm: bool) -> Renames:
         number = int(index) + is_second * getattr(config, f"{side}_layers") // 2
         return f"{side}.{side}_layers.{number}"
 
-    autoencoder = {
+    autoencoder: Renames = {
         r"(encoder|decoder)\.(token|block)_layers\.(\d+)": layer,
         r"(coder_layers\.\d+)\.norm": r"\1.layernorm",
         r"(^|\.)embedding": r"\1encoder.embed_tokens",
@@ -99,22 +101,22 @@ def renames(config: AutoencoderConfig, inside_calm: bool) -> Renames:
     return {**(_CALM if inside_calm else {}), **autoencoder, **LLAMA}
 
 
-def read(folder: Path, settings: dict[str, Any]) -> Stored:
+def read(folder: Path, settings: JsonObject) -> Stored:
     tensors = {}
     for name, tensor in read_tensors(folder).items():
         for alias, primary in _ALIASES.items():
             name = name.replace(alias, primary)
         tensors[name] = tensor
-    config: Any
-    if (architecture := llama.architecture(settings)) == "Autoencoder":
-        config, frozen = _autoencoder_config(tensors, "", llama.ours(settings, _RECIPE)), None
+    config: AutoencoderConfig | CalmConfig
+    architecture = llama.architecture(settings)
+    if architecture == "Autoencoder":
+        config = _autoencoder_config(tensors, "", llama.ours(settings, _RECIPE))
+        frozen, table = None, renames(config, inside_calm=False)
     else:
         # `ae_path` is usually stale, and the checkpoint carries the autoencoder anyway.
         recipe = llama.ours(settings, {"norm_eps": "ae_rms_norm_eps"})
-        frozen, (kind, keys) = (
-            _autoencoder_config(tensors, "ae_model.", recipe),
-            _HEADS[architecture],
-        )
+        frozen = _autoencoder_config(tensors, "ae_model.", recipe)
+        kind, keys = _HEADS[architecture]
         raw = {
             **{key: getattr(frozen, key) for key in _SIZES},
             "packing": settings.get("packing", "paper"),
@@ -122,14 +124,16 @@ def read(folder: Path, settings: dict[str, Any]) -> Stored:
             "head": {"kind": kind, **llama.ours(settings, keys), **_UNCLIPPED.get(kind, {})},
         }
         config = from_dict(CalmConfig, raw)
-    table = renames(frozen or config, inside_calm=frozen is not None)
+        table = renames(frozen, inside_calm=True)
     never_run = r".*coder_layers\..*"  # an odd last layer
     return Stored(
         config, frozen, from_torch(tensors, array_shapes(config, frozen), table, never_run)
     )
 
 
-def _autoencoder_config(tensors: Tensors, prefix: str, recipe: dict[str, Any]) -> AutoencoderConfig:
+def _autoencoder_config(
+    tensors: dict[str, np.ndarray], prefix: str, recipe: JsonObject
+) -> AutoencoderConfig:
     """The sizes come from the tensors, since a CALM checkpoint has no config for them."""
 
     def shape(name: str) -> tuple[int, ...]:
@@ -156,7 +160,7 @@ def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
     for part in stored.config, stored.autoencoder:
         if part and part.kind != part.family:
             raise InputError(f"The original's code cannot run an autoencoder of kind {part.kind}.")
-    if getattr(stored.config, "per_token", False):
+    if isinstance(stored.config, AutoencoderConfig) and stored.config.per_token:
         stored = as_joint(stored)
     elif stored.autoencoder and stored.autoencoder.per_token:
         stored = with_joint_autoencoder(stored)
@@ -168,7 +172,7 @@ def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
         return {out: Checkpoint({"architectures": ["Autoencoder"], **settings}, tensors)}
     if config.kind == "block":
         raise InputError(llama.NO_BLOCK_DECODER)
-    if frozen is None:
+    if frozen is None or not isinstance(config, CalmConfig):
         raise InputError("The original's format has no place for a token model. Use `format` hf.")
     architecture = _architecture(config)
     settings = {
@@ -185,10 +189,7 @@ def write(stored: Stored, out: Path) -> dict[Path, Checkpoint]:
     if config.head.kind == "energy":
         head = [name for name in tensors if name.startswith("generative_head.")]
         tensors |= {n.replace("generative_head", "mlp_generator"): tensors[n] for n in head}
-    inner = {
-        n.partition(".")[2]: a for n, a in stored.arrays.items() if n.startswith("autoencoder.")
-    }
-    autoencoder = write(Stored(frozen, None, inner), out / "autoencoder")
+    autoencoder = write(stored.frozen(), out / "autoencoder")
     return autoencoder | {out: Checkpoint(settings, tensors)}
 
 
@@ -207,6 +208,7 @@ def _architecture(config: CalmConfig) -> str:
         "qk_norm": backbone.qk_norm,
         "head_size": backbone.channels * backbone.heads != backbone.width,
     }
-    if found := [what for what, is_used in lacking.items() if is_used]:
+    found = [what for what, is_used in lacking.items() if is_used]
+    if found:
         raise InputError(f"This model has {found[0]}, which the original's code cannot run.")
     return names[0]

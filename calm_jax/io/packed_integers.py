@@ -1,7 +1,5 @@
 """What other tools' quantized checkpoints share: integers packed into words, in groups."""
 
-from typing import Any
-
 import numpy as np
 
 from calm_jax.errors import InputError
@@ -9,7 +7,7 @@ from calm_jax.kernels.packed_matmul.code import UNIT
 from calm_jax.weights import LowBit
 
 
-def require(holds: Any, problem: str) -> None:
+def require(holds: object, problem: str) -> None:
     if not holds:
         raise InputError(f"its {problem}")
 
@@ -34,7 +32,7 @@ def low_bit(
     zeros: np.ndarray,
     groups: np.ndarray | None,
     bits: int,
-    size: Any,
+    size: int,
 ) -> LowBit:
     """`groups` gives each input's. Sorting by it makes them contiguous again after act-order."""
     inputs, outputs = integers.shape
@@ -50,7 +48,8 @@ def low_bit(
         "scales and zero points do not fit its weight",
     )
     order = None
-    if groups is not None and not np.array_equal(groups, regular := np.arange(inputs) // size):
+    regular = np.arange(inputs) // size
+    if groups is not None and not np.array_equal(groups, regular):
         order = np.argsort(groups, kind="stable").astype(np.int32)
         require(np.array_equal(groups[order], regular), "g_idx has groups of unequal size")
         integers = integers[order]

@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from calm_jax._util.paths import Path
+from calm_jax._util.types import Json, JsonObject
 from calm_jax.errors import InputError
 from calm_jax.io import compressed_tensors
 from calm_jax.io.packed_integers import low_bit, require, unpack
+from calm_jax.io.stored import Tensor
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
 from calm_jax.weights import LowBit
 
 KEY = "quantization_config"
 
 # What each method's settings must be, where they are given. The first is the default.
-_SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
+_SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "gptq": {
         "bits": tuple(WIDTHS),
         "checkpoint_format": ("gptq", "gptq_v2"),
@@ -41,12 +42,12 @@ _WORD_CONSTANTS = {
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word, for each of its 8 outputs
 
 
-def _setting(settings: Mapping[str, Any], key: str) -> Any:
+def _setting(settings: JsonObject, key: str) -> Json:
     value = settings.get(key)
     return value.lower() if isinstance(value, str) else value
 
 
-def require_supported(settings: Any, name: str) -> None:
+def require_supported(settings: Json, name: str) -> None:
     method = _setting(settings, "quant_method") if isinstance(settings, dict) else settings
     if not isinstance(settings, dict) or method not in tuple(_METHODS):
         raise InputError(f"{name} is quantized by {method}. These load: {', '.join(_METHODS)}.")
@@ -64,17 +65,20 @@ def require_supported(settings: Any, name: str) -> None:
         )
 
 
-def decode(tensors: Mapping[str, np.ndarray], settings: Any, folder: Path) -> dict[str, Any]:
+def decode(
+    tensors: Mapping[str, np.ndarray], settings: JsonObject, folder: Path
+) -> dict[str, Tensor]:
     """`tensors` with each quantized module's as one `weight` of [outputs, inputs]."""
-    result: dict[str, Any] = dict(tensors)
+    rest = dict(tensors)
+    decoded: dict[str, Tensor] = {}
     packed, read = _METHODS[_setting(settings, "quant_method")]
     for module in [name.rpartition(".")[0] for name in tensors if name.endswith(f".{packed}")]:
         try:
-            result[f"{module}.weight"] = read(result, module, settings).T
+            decoded[f"{module}.weight"] = read(rest, module, settings).T
         except (KeyError, InputError) as error:
             cause = f"{error} is missing" if type(error) is KeyError else error
             raise InputError(f"Cannot read {module} in {folder}: {cause}.") from None
-    return result
+    return {**rest, **decoded}
 
 
 def _taken(tensors: dict[str, np.ndarray], module: str) -> list[np.ndarray]:
@@ -84,7 +88,7 @@ def _taken(tensors: dict[str, np.ndarray], module: str) -> list[np.ndarray]:
     return arrays
 
 
-def _gptq(tensors: dict[str, np.ndarray], module: str, settings: Any) -> LowBit:
+def _gptq(tensors: dict[str, np.ndarray], module: str, settings: JsonObject) -> LowBit:
     (words, zeros, scales), groups = _taken(tensors, module), tensors.pop(f"{module}.g_idx", None)
     # GPTQModel lets modules differ in their bits, which the shapes then tell.
     bits = settings["bits"] if groups is None else len(words) * 32 // max(groups.size, 1)
@@ -93,7 +97,7 @@ def _gptq(tensors: dict[str, np.ndarray], module: str, settings: Any) -> LowBit:
     return low_bit(unpack(words, bits), scales, zeros, groups, bits, size)
 
 
-def _zero_points(words: np.ndarray, bits: int, settings: Any) -> np.ndarray:
+def _zero_points(words: np.ndarray, bits: int, settings: JsonObject) -> np.ndarray:
     """GPTQ's first format stores them less one. GPTQModel takes that off whole words.
 
     A zero point of 0 then borrows from its neighbour. Since version 7 it does so only where no
@@ -108,7 +112,7 @@ def _zero_points(words: np.ndarray, bits: int, settings: Any) -> np.ndarray:
     return (unpack(words.T, bits).T + 1) & (2**bits - 1)
 
 
-def _awq(tensors: dict[str, np.ndarray], module: str, settings: Any) -> LowBit:
+def _awq(tensors: dict[str, np.ndarray], module: str, settings: JsonObject) -> LowBit:
     def in_order(words: np.ndarray) -> np.ndarray:
         fields = unpack(words.T, 4).T.reshape(len(words), -1, 8)
         return fields[..., _AWQ_FIELDS].reshape(len(words), -1)

@@ -1,7 +1,5 @@
 """Stores a model that is in memory."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -11,10 +9,12 @@ from calm_jax._util.paths import PathLike, as_path
 from calm_jax.core.trees import name_of
 from calm_jax.errors import InputError
 from calm_jax.io import compressed
-from calm_jax.io.stored import Stored, array_shapes, plain
-from calm_jax.models import Model
+from calm_jax.io.stored import Stored, Tensor, plain
+from calm_jax.models import Calm, Model
 from calm_jax.text.tokenizer import FILES, Tokenizer
 from calm_jax.weights import Dense, Lossless, LowBit, Packed
+
+_BEGUN = ".unfinished-save"
 
 
 def save(model: Model, tokenizer: Tokenizer, path: PathLike) -> None:
@@ -38,17 +38,16 @@ def save(model: Model, tokenizer: Tokenizer, path: PathLike) -> None:
             f"The model has {config.vocab_size} embeddings, and the tokenizer needs "
             f"{tokenizer.vocab_size}. Give the tokenizer that it trained with."
         )
-    frozen = model.autoencoder.config if hasattr(model, "autoencoder") else None
+    frozen = model.autoencoder.config if isinstance(model, Calm) else None
     stored = Stored(config, frozen, _arrays(model), config.trained_window)
-    shapes = array_shapes(config, frozen).items()
-    hollow = stored._replace(arrays={name: np.broadcast_to(0, x.shape) for name, x in shapes})
-    arrays = stored.unstacked()  # which has more, if the model was prepared for decoding
-    described = hollow.unstacked()
-    prepared = ("head.",) if hasattr(getattr(model, "head", None), "for_decoding") else ()
-    for name in (
-        name for name in arrays if name not in described and not name.startswith(prepared)
-    ):
-        raise InputError(f"The model has {name}, which its config does not build. Add a plug-in.")
+    arrays, described = stored.unstacked(), stored.unstacked_shapes()
+    unknown = [name for name in arrays if name not in described]
+    if isinstance(model, Calm) and hasattr(model.head, "for_decoding"):  # which may add arrays
+        unknown = [name for name in unknown if not name.startswith("head.")]
+    if unknown:
+        raise InputError(
+            f"The model has {unknown[0]}, which its config does not build. Add a plug-in."
+        )
     stored = stored._replace(arrays={name: arrays[name] for name in described})
     with exclusive(out):
         if compressed.was_saved(out):  # whose model needs its tokenizer until the save is complete
@@ -64,18 +63,13 @@ def save(model: Model, tokenizer: Tokenizer, path: PathLike) -> None:
         (out / _BEGUN).unlink(missing_ok=True)
 
 
-_BEGUN = ".unfinished-save"
-
-
-def _arrays(model: Model) -> dict[str, Any]:
-    def stored_form(node: Any) -> Any:
+def _arrays(model: Model) -> dict[str, Tensor]:
+    def stored_form(node: Dense | Tensor) -> Tensor:
         if isinstance(node, Lossless | LowBit):
             return jax.device_get(node)
-        return (
-            np.asarray(node.materialize())
-            if isinstance(node, Dense)
-            else plain(jax.device_get(node))
-        )
+        if isinstance(node, Dense):
+            return np.asarray(node.materialize())
+        return plain(jax.device_get(node))
 
     nodes = jax.tree.leaves_with_path(model, lambda node: isinstance(node, Dense | Packed))
     return {name_of(path): stored_form(node) for path, node in nodes}

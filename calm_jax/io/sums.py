@@ -6,7 +6,6 @@ The devices compute it where the arrays lie, in one pass, so a save waits for no
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from jax import lax
 from calm_jax.core.sharding import replicated_like
 
 
-def array_sums(arrays: Mapping[str, Any]) -> Any:
+def array_sums(arrays: Mapping[str, jax.Array | np.ndarray]) -> jax.Array | np.ndarray:
     """In the order of the names. Arrays on the host stay there."""
     ordered = [arrays[name] for name in sorted(arrays)]
     if not isinstance(ordered[0], jax.Array):
@@ -32,7 +31,7 @@ def _on_host(array: np.ndarray) -> np.uint32:
 def _on_devices(arrays: list[jax.Array]) -> jax.Array:
     def checksum(array: jax.Array) -> jax.Array:
         words = lax.bitcast_convert_type(array, np.dtype(f"u{array.dtype.itemsize}"))
-        factors: Any = np.uint32(1)
+        factors: jax.Array | np.uint32 = np.uint32(1)
         for axis in range(array.ndim):  # flattening would gather a split axis
             stride = np.uint32(2 * math.prod(array.shape[axis + 1 :]) % 2**32)
             factors = factors + stride * lax.broadcasted_iota(np.uint32, array.shape, axis)

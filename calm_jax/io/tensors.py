@@ -1,18 +1,18 @@
 """The tensors of a Hugging Face style folder: safetensors or PyTorch files, whole or sharded."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
+import safetensors.numpy
+from jax.typing import DTypeLike
 
 from calm_jax._store.storage import read_json
 from calm_jax._util.paths import Path, is_file, is_remote
 from calm_jax.errors import InputError
 from calm_jax.io.torch_pickle import read_torch_file
 
-_DTYPES: dict[str, Any] = {
+_DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_,
     "BF16": jnp.bfloat16,
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
@@ -26,6 +26,12 @@ def _require_known(dtype: str, name: str, path: Path) -> None:
             f"{path} holds {name} as {dtype}, which is not supported. Use a checkpoint in "
             "bfloat16, or one of the quantized formats that load."
         )
+
+
+def serialized(tensors: Mapping[str, np.ndarray], dtype: DTypeLike | None = None) -> bytes:
+    """A safetensors file that PyTorch's tools take too."""
+    ordered = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in tensors.items()}
+    return safetensors.numpy.save(ordered, metadata={"format": "pt"})
 
 
 def parse_safetensors(content: bytes, path: Path) -> dict[str, np.ndarray]:
@@ -72,7 +78,8 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     for name, read in _READERS.items():
         if is_file(folder / name):
             return read(folder / name)
-        if is_file(index := folder / f"{name}.index.json"):
+        index = folder / f"{name}.index.json"
+        if is_file(index):
             tensors = {}
             for shard in sorted(set(read_json(index).get("weight_map", {}).values())):
                 if Path(shard).name != shard or not is_file(folder / shard):

@@ -3,15 +3,15 @@
 import collections
 import pickle
 import zipfile
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from calm_jax._util.paths import Path
 from calm_jax.errors import InputError
 
-_STORAGES: dict[str, Any] = {
+_STORAGES: dict[str, DTypeLike] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
     "HalfStorage": np.float16,
@@ -23,7 +23,7 @@ _STORAGES: dict[str, Any] = {
 
 
 def _tensor(
-    storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
+    storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object
 ) -> np.ndarray:
     # Unlike `as_strided`, this constructor refuses a view that reaches outside its buffer.
     size = storage.itemsize
@@ -37,7 +37,7 @@ class _Unpickler(pickle.Unpickler):
         self._archive, self._root = archive, name.removesuffix("data.pkl")
         self._storages: dict[str, np.ndarray] = {}
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module == "torch" and name in _STORAGES:
             return name
         # Fresh functions, since a pickle can set attributes on whatever it is handed.
@@ -52,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is not a tensor")
         return allowed[f"{module}.{name}"]
 
-    def persistent_load(self, pid: Any) -> np.ndarray:
+    def persistent_load(self, pid: tuple[str, ...]) -> np.ndarray:
         _, storage, key, *_ = pid
         if key not in self._storages:  # tied tensors share one
             content = self._archive.read(f"{self._root}data/{key}")

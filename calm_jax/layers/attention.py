@@ -18,10 +18,11 @@ def frequencies(config: BackboneShape) -> np.ndarray:
     """The angle by which each pair of channels turns from one position to the next."""
     half = config.channels // 2
     speeds = config.rope_theta ** -(np.arange(half) / half)
-    if scaling := config.rope_scaling:
+    scaling, yarn = config.rope_scaling, config.yarn
+    if scaling:
         turns = scaling.original_positions * speeds / (2 * np.pi)
         speeds *= np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
-    if yarn := config.yarn:
+    if yarn:
         turns = np.array([yarn.high_turns, yarn.low_turns])
         first, last = (
             half * np.log(yarn.original_positions / (2 * np.pi * turns)) / np.log(config.rope_theta)
@@ -83,7 +84,8 @@ class Attention(nnx.Module):
             q, k = self.query_norm(q), self.key_norm(k)
         positions = jnp.arange(n)[None] if cache is None else cache.positions(n)
         q, k = (rotate(y, positions, frequencies(self.config)) for y in (q, k))
-        if yarn := self.config.yarn:  # the queries also take the keys' share
+        yarn = self.config.yarn
+        if yarn:  # the queries also take the keys' share
             q *= (yarn.attention_factor or yarn.sharpening(yarn.factor)) ** 2
         if cache is None:
             mixed = causal_attention(q, k, v)

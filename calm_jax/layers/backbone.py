@@ -3,7 +3,7 @@
 import abc
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import chex
 import jax
@@ -12,12 +12,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.cache import AnyCache, Cache, ExactCache
 from calm_jax.core.sharding import split_batch
 from calm_jax.layers.attention import Attention
 from calm_jax.layers.linear import GatedMlp
 from calm_jax.layers.norms import RmsNorm
 from calm_jax.layers.shape import BackboneShape
+
+MaybeCache = TypeVar("MaybeCache", bound=Cache | None)
 
 
 class Layer(nnx.Module):
@@ -44,8 +46,8 @@ class BaseBackbone(nnx.Module):
 
     @abc.abstractmethod
     def extend(
-        self, caches: tuple[Any, ...], x: Float[Array, "batch n width"]
-    ) -> tuple[Float[Array, "batch n width"], tuple[Any, ...]]:
+        self, caches: tuple[MaybeCache, ...], x: Float[Array, "batch n width"]
+    ) -> tuple[Float[Array, "batch n width"], tuple[MaybeCache, ...]]:
         """The states of `x` after what `caches` hold, and the caches with `x` in them.
 
         In training, each cache is None.
@@ -96,8 +98,8 @@ class Backbone(BaseBackbone):
         self.norm = RmsNorm(config.width, config.norm_eps)
 
     def _states(self, x: Float[Array, "batch n width"], remat: bool) -> Array:
-        def apply(x: Array, layer: Layer) -> tuple[Array, Any]:
-            return layer(split_batch(x))
+        def apply(x: Array, layer: Layer) -> tuple[Array, None]:
+            return layer(split_batch(x))[0], None
 
         step = jax.checkpoint(apply) if remat else apply
         if isinstance(self.layers, Layer):
@@ -107,8 +109,8 @@ class Backbone(BaseBackbone):
         return self.norm(x)
 
     def extend(
-        self, caches: tuple[AnyCache, ...], x: Float[Array, "batch n width"]
-    ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
+        self, caches: tuple[MaybeCache, ...], x: Float[Array, "batch n width"]
+    ) -> tuple[Float[Array, "batch n width"], tuple[MaybeCache, ...]]:
         """The states of `x` after what `caches` hold, and the caches with `x` in them."""
         x, extended = self._in_turn(x, lambda x, layer, cache: layer(x, cache), caches)
         return self.norm(x), extended
@@ -119,8 +121,8 @@ class Backbone(BaseBackbone):
         return backbone
 
     def _in_turn(
-        self, x: Array, apply: Callable[..., tuple[Array, Any]], caches: Sequence[Any]
-    ) -> tuple[Array, tuple[Any, ...]]:
+        self, x: Array, apply: Callable[..., tuple[Array, MaybeCache]], caches: Sequence[MaybeCache]
+    ) -> tuple[Array, tuple[MaybeCache, ...]]:
         """Folds `apply(x, layer, cache)` over the layers, and collects the caches."""
         layers, extended = self._each_layer(), []
         for index, cache in zip(range(len(layers)), caches, strict=True):

@@ -1,7 +1,6 @@
 """Layers that are little more than their weights."""
 
 import copy
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from calm_jax.core.sharding import Axes
+from calm_jax.core.trees import Tree
 from calm_jax.weights import Dense, Weight
 from calm_jax.weights.bfloat16 import Bfloat16
 from calm_jax.weights.dense import ByOutput
@@ -46,13 +46,14 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def laid_out_for_decoding(model: Any) -> Any:
+def laid_out_for_decoding(model: Tree) -> Tree:
     """The same model, with each linear map stored as this platform reads it fastest."""
 
-    def lay_out(node: Any) -> Any:
+    def lay_out(node: object) -> object:
         if isinstance(node, Linear) and type(node.weight) is Dense:
+            weight = ByOutput(node.weight)
             node = copy.copy(node)
-            node.weight = ByOutput(node.weight)
+            node.weight = weight
         return node
 
     if jax.default_backend() != "cpu":
@@ -60,12 +61,13 @@ def laid_out_for_decoding(model: Any) -> Any:
     return jax.tree.map(lay_out, model, is_leaf=lambda node: isinstance(node, Linear))
 
 
-def packed_as_bfloat16(model: Any) -> Any:
+def packed_as_bfloat16(model: Tree) -> Tree:
     """The same model on the host, with its dense matrices as the CPU kernel takes bfloat16."""
 
-    def pack(node: Any) -> Any:
+    def pack(node: object) -> object:
         if isinstance(node, Linear | Embedding) and type(node.weight) is Dense:
-            node, matrix = copy.copy(node), node.weight.value.get_value()
+            matrix = node.weight.value.get_value()
+            node = copy.copy(node)
             is_linear = isinstance(node, Linear)
             node.weight = Bfloat16.encode(matrix) if is_linear else Bfloat16.encode(matrix.T).T
         return node

@@ -1,13 +1,14 @@
 """The interface of a language model. Generation and BrierLM are written against it alone."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
-from calm_jax.cache import AnyCache, Branches, CacheFormat, ExactCache
+from calm_jax.cache import AnyCache, Branches, Cache, CacheFormat, ExactCache
 from calm_jax.cache.by_head import apart, by_layer
 from calm_jax.cache.size import CacheShape
 from calm_jax.errors import InputError
@@ -100,9 +101,10 @@ def cache_shape(model: LanguageModel, kv: CacheFormat) -> CacheShape:
     return CacheShape.of(kv, len(caches), caches[0].keys.shape[2:], caches[0].keys.dtype)
 
 
-def branches(model: LanguageModel, kv: CacheFormat) -> tuple[Any, ...]:
+def branches(model: LanguageModel, kv: CacheFormat) -> tuple[Cache, ...]:
     """Empty caches with which `extend` gives each position the state that generation would."""
-    if not (layers := _layers(model)):  # a user's model may keep no cache
+    layers = _layers(model)
+    if not layers:  # a user's model may keep no cache
         return ()
     return by_layer([*map(Branches, cache_shape(model, kv).layers)], layers)
 
@@ -148,6 +150,6 @@ def require_window(window: int, block_size: int, context: int) -> None:
         )
 
 
-def computes_in(model: Any) -> Any:
+def computes_in(model: object) -> DTypeLike:
     """A model's dtype. That of a user's own autoencoder is taken to be float32."""
     return getattr(getattr(model, "embedding", model), "dtype", "float32")

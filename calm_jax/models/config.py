@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from calm_jax._util.config import Config, from_dict
 from calm_jax._util.registry import Registry
+from calm_jax._util.types import JsonObject
 from calm_jax.errors import InputError
 
 MODELS = Registry("calm_jax.autoencoders")
@@ -28,7 +29,7 @@ class ModelConfig(Config):
         return dataclasses.replace(self, trained_window=window)
 
 
-def model_config(raw: Any) -> Any:
+def model_config(raw: JsonObject) -> Any:
     """From what `to_dict` gave."""
     if raw["kind"] not in MODELS:
         raise InputError(f"A model of kind {raw['kind']!r} needs its package installed.")

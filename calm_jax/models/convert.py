@@ -1,7 +1,7 @@
 """Starting a CALM model or a block decoder from a token model."""
 
 import re
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +9,15 @@ from jaxtyping import Array, Float
 
 from calm_jax.core.trees import named_arrays, with_arrays
 from calm_jax.models.block import BlockTransformer
+from calm_jax.models.calm import Calm
 from calm_jax.models.transformer import Transformer
+
+ByBlocks = TypeVar("ByBlocks", bound=BlockTransformer | Calm)
 
 _FADING = 0.25  # a token's share of its block's input, against that of the next token
 
 
-def with_token_model(model: Any, token_model: Transformer) -> Any:
+def with_token_model(model: ByBlocks, token_model: Transformer) -> ByBlocks:
     """`model` with the backbone and the tables of `token_model`, and its own head or decoder."""
     ours, theirs = named_arrays(model), named_arrays(token_model)
     taken = {name: array for name, array in theirs.items() if name.startswith("backbone.")}

@@ -1,20 +1,22 @@
 """What is done once to a model that will only generate."""
 
 import copy
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from calm_jax.core.trees import Tree
 from calm_jax.layers.linear import laid_out_for_decoding, packed_as_bfloat16
+from calm_jax.models.calm import Calm
 
 
-def ready_for_decoding(model: Any, param_dtype: DTypeLike | None = None) -> Any:
+def ready_for_decoding(model: Tree, param_dtype: DTypeLike | None = None) -> Tree:
     """The same model, with its matrices laid out and its head prepared."""
-    if hasattr(getattr(model, "head", None), "for_decoding"):
+    if isinstance(model, Calm) and hasattr(model.head, "for_decoding"):
+        head = model.head.for_decoding(model.dtype)
         model = copy.copy(model)
-        model.head = model.head.for_decoding(model.dtype)
+        model.head = head
     if param_dtype and jnp.dtype(param_dtype) == jnp.bfloat16 and jax.default_backend() == "cpu":
         return packed_as_bfloat16(model)
     return laid_out_for_decoding(model)

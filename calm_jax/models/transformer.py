@@ -127,9 +127,8 @@ class Transformer(nnx.Module):
     def draw(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Int[Array, "n *positions 1"]:
-        return jax.random.categorical(key, self.logits(hidden), shape=(n, *hidden.shape[:-1]))[
-            ..., None
-        ]
+        shape = n, *hidden.shape[:-1]
+        return jax.random.categorical(key, self.logits(hidden), shape=shape)[..., None]
 
     def unstacked(self) -> Self:
         """The same model with separate arrays for each layer, which decodes faster."""

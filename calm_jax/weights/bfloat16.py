@@ -1,7 +1,7 @@
 """Dense bfloat16 weights, held as the CPU kernel reads them."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class Bfloat16(Packed):
     code: Bfloat16Code
 
     @classmethod
-    def encode(cls, matrix: Any) -> Self:
+    def encode(cls, matrix: Array | np.ndarray) -> Self:
         """From [inputs, outputs], which is rounded if it is wider."""
         bits = np.asarray(matrix, jnp.bfloat16).view(np.uint16)
         return cls(inputs=len(bits), code=Bfloat16Code.encode(bits))

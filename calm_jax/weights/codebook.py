@@ -27,7 +27,8 @@ def build_codebook(counts: np.ndarray) -> Codebook:
         lengths = _lengths(np.where(counts > 0, np.maximum(counts, floor), 0))
         if lengths.max() <= MAX_BITS:
             codes = _canonical(lengths)
-            if (tables := _tables(lengths, codes)) is not None:
+            tables = _tables(lengths, codes)
+            if tables is not None:
                 return Codebook(lengths, codes, tables)
         floor *= 2
 

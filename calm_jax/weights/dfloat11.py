@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import PyTree
 
 from calm_jax.errors import InputError
 from calm_jax.kernels import huffman
@@ -21,7 +22,7 @@ _RUN = 128  # weights, at most
 _SYMBOLS_AT_ONCE, _CHUNKS_AT_ONCE = 2**18, 2**13
 
 
-def can_hold(matrix: Any) -> bool:
+def can_hold(matrix: np.ndarray) -> bool:
     """Exponents from 240 on, those of Inf, NaN and sizes over 10³⁴, would read as links."""
     return bool((bfloat16_bits(matrix) >> 7 & 255).max() < FIRST_LINK)
 
@@ -37,7 +38,7 @@ class Stream(NamedTuple):
     split_positions: np.ndarray  # the weights before each matrix but the first
 
     @classmethod
-    def encode(cls, matrices: Sequence[Any]) -> Self:
+    def encode(cls, matrices: Sequence[np.ndarray]) -> Self:
         """From bfloat16 matrices of [outputs, inputs], as PyTorch has them."""
         require_size(sum(matrix.size for matrix in matrices))
         if not all(map(can_hold, matrices)):
@@ -58,7 +59,7 @@ class Stream(NamedTuple):
         )
 
     def split(
-        self, shapes: Sequence[tuple[int, int]], block_chunks: int = BLOCK_CHUNKS
+        self, shapes: Sequence[tuple[int, ...]], block_chunks: int = BLOCK_CHUNKS
     ) -> list[Huffman]:
         """Its matrices of [outputs, inputs], once every code is seen to agree with the index."""
         sizes = [math.prod(shape) for shape in shapes]
@@ -78,7 +79,7 @@ class Stream(NamedTuple):
             low, high = places[0] // 32, places[-1] // 32 + 2
             _require(high - low < 2**32 // 32, "exponents take over 512 MB in one matrix")
             words = reader.words[low:high]
-            arrays: dict[str, Any] = {
+            arrays: PyTree = {
                 "words": np.pad(words, (0, rounded_up(len(words), 8) - len(words))),
                 "tables": self.luts,
                 "starts": (places[:-1] - 32 * low).astype(np.uint32).reshape(runs, outputs),
@@ -111,7 +112,7 @@ def _write(parts: list[np.ndarray], book: Codebook) -> tuple[np.ndarray, np.ndar
     return encoded, np.concatenate(gaps), np.concatenate(firsts)
 
 
-def _require(holds: Any, problem: str) -> None:
+def _require(holds: object, problem: str) -> None:
     if not holds:
         raise InputError(f"its {problem}")
 

@@ -1,15 +1,15 @@
 """bfloat16 weights in a fixed-width code, bit for bit."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, UInt16
+from jaxtyping import Array, Int, PyTree, UInt16
 
+from calm_jax._util.types import JsonObject
 from calm_jax.kernels.packed_matmul import LosslessCode
 from calm_jax.kernels.packed_matmul.api import some_outputs
 from calm_jax.kernels.packed_matmul.patches import AT_ONCE, Patches
@@ -34,7 +34,7 @@ class Lossless(Packed):
     patches: UInt16[Array, "patches"]
 
     @classmethod
-    def encode(cls, matrix: Any) -> Self:
+    def encode(cls, matrix: Array | np.ndarray) -> Self:
         """From [inputs, outputs]. Weights that are not bfloat16 numbers are refused."""
         bits, codes, found = bfloat16_bits(matrix), [], []
         for first in range(0, bits.shape[1], _OUTPUTS_AT_ONCE):
@@ -45,7 +45,7 @@ class Lossless(Packed):
         positions = np.concatenate(found).astype(np.int32)
         room = rounded_up(len(positions), 1)
         filler = 0, min(room - len(positions), -len(positions) % AT_ONCE)
-        arrays: dict[str, Any] = {
+        arrays: PyTree = {
             "code": jax.tree.map(lambda *parts: np.concatenate(parts, 1), *codes),
             "positions": np.pad(positions, filler, constant_values=bits.size),
             "patches": np.pad(bits[positions % len(bits), positions // len(bits)], filler),
@@ -53,14 +53,20 @@ class Lossless(Packed):
         return cls(inputs=len(bits), **arrays)
 
     @classmethod
-    def from_stored(cls, arrays: Mapping[str, Any], **settings: Any) -> Self:
+    def from_stored(cls, arrays: PyTree, settings: JsonObject) -> Self:
         planes = tuple(arrays[f"code.planes.{i}"] for i in range(3))
         code = LosslessCode(
             arrays["code.fractions"], planes, arrays["code.escapes"], arrays["code.bases"]
         )
-        return cls(code=code, positions=arrays["positions"], patches=arrays["patches"], **settings)
+        return cls(
+            code=code,
+            positions=arrays["positions"],
+            patches=arrays["patches"],
+            inputs=settings["inputs"],
+            is_table=settings["is_table"],
+        )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         return {"inputs": self.inputs, "is_table": self.is_table}
 
     @property

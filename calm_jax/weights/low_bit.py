@@ -1,14 +1,14 @@
 """Weights rounded to a few bits, by any method."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from calm_jax._util.types import JsonObject
 from calm_jax.kernels.packed_matmul import LowBitCode
 from calm_jax.kernels.packed_matmul.api import some_outputs
 from calm_jax.kernels.packed_matmul.low_bit import WIDTHS
@@ -32,7 +32,14 @@ class LowBit(Packed):
 
     @classmethod
     def from_integers(
-        cls, integers: Any, scales: Any, zeros: Any, *, bits: int, group_size: int, **options: Any
+        cls,
+        integers: np.ndarray,
+        scales: np.ndarray,
+        zeros: np.ndarray,
+        *,
+        bits: int,
+        group_size: int,
+        **options: PyTree,
     ) -> Self:
         """From [inputs, outputs], and a scale and a zero point for each of [groups, outputs]."""
         arrays = np.asarray(integers), np.asarray(scales), np.asarray(zeros)
@@ -40,15 +47,18 @@ class LowBit(Packed):
         return cls(inputs=len(integers), code=code, **options)
 
     @classmethod
-    def from_stored(
-        cls, arrays: Mapping[str, Any], *, bits: int, group_size: int, **settings: Any
-    ) -> Self:
+    def from_stored(cls, arrays: PyTree, settings: JsonObject) -> Self:
+        bits, group_size = settings["bits"], settings["group_size"]
         planes = tuple(arrays[f"code.planes.{i}"] for i in range(len(WIDTHS[bits])))
-        code = LowBitCode(planes, arrays["code.scales"], arrays["code.zeros"], bits, group_size)
-        optional: dict[str, Any] = {name: arrays.get(name) for name in ("input_scales", "order")}
-        return cls(code=code, **optional, **settings)
+        return cls(
+            code=LowBitCode(planes, arrays["code.scales"], arrays["code.zeros"], bits, group_size),
+            input_scales=arrays.get("input_scales"),
+            order=arrays.get("order"),
+            inputs=settings["inputs"],
+            is_table=settings["is_table"],
+        )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         sizes = {"bits": self.code.bits, "group_size": self.code.group_size}
         return {"inputs": self.inputs, "is_table": self.is_table, **sizes}
 

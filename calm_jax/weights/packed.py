@@ -3,15 +3,16 @@
 import abc
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from calm_jax.core.trees import Tree
 from calm_jax.errors import InputError
 from calm_jax.kernels.packed_matmul.tiles import in_tiles
 
@@ -82,14 +83,14 @@ class Packed(abc.ABC):
         return self
 
 
-def is_packed(node: Any) -> bool:
+def is_packed(node: object) -> bool:
     return isinstance(node, Packed)
 
 
-def in_tiles_of(tile: int, tree: Any) -> Any:
+def in_tiles_of(tile: int, tree: Tree) -> Tree:
     """With its codes laid out for a CPU kernel that reads `tile` outputs, or with 0 as stored."""
 
-    def lay_out(node: Any) -> Any:
+    def lay_out(node: PyTree) -> PyTree:
         has_code = is_packed(node) and hasattr(node, "code")
         return dataclasses.replace(node, code=in_tiles(node.code, tile)) if has_code else node
 
@@ -108,7 +109,7 @@ def require_size(weights: int) -> None:
         )
 
 
-def bfloat16_bits(matrix: Any) -> np.ndarray:
+def bfloat16_bits(matrix: Array | np.ndarray) -> np.ndarray:
     """The uint16 patterns of weights that are bfloat16 numbers, in whatever dtype they are held."""
     matrix = np.asarray(matrix)
     require_size(matrix.size)
@@ -141,7 +142,7 @@ def _forward(size: int, weight: Packed, x: Array, start: Array | int) -> Array:
         return weight._product(x.reshape(-1, weight.inputs), start, size).reshape(*x.shape[:-1], -1)
 
     @product.def_vmap
-    def _(count: int, mapped: list[Any], *arguments: Any) -> tuple[Array, bool]:
+    def _(count: int, mapped: PyTree, *arguments: PyTree) -> tuple[Array, bool]:
         """A mapped `x` is only more rows, which share one decoding."""
         if not any(jax.tree.leaves((mapped[0], mapped[2]))):
             return product(*arguments), True
@@ -168,11 +169,14 @@ def _backward(weight: Packed, y: Array, start: Array | int) -> Array:
     return lax.fori_loop(0, -(-y.shape[-1] // size), add, zeros)
 
 
-def _forward_saving(size: int, weight: Packed, x: Array, start: Array) -> tuple[Array, Any]:
+_Saved = tuple[Packed, Array, Array]  # the weight, the start, and a number in the dtype of x
+
+
+def _forward_saving(size: int, weight: Packed, x: Array, start: Array) -> tuple[Array, _Saved]:
     return _forward(size, weight, x, start), (weight, start, jnp.zeros((), x.dtype))
 
 
-def _pull_back(size: int, saved: Any, cotangent: Array) -> tuple[None, Array, None]:
+def _pull_back(size: int, saved: _Saved, cotangent: Array) -> tuple[None, Array, None]:
     weight, start, like = saved
     return None, _backward(weight, cotangent, start).astype(like.dtype), None
 
