@@ -27,7 +27,7 @@ from calm_jax.io.naming import is_linear
 from calm_jax.io.stored import Stored, with_weights
 from calm_jax.layers.config import BackboneConfig
 from calm_jax.layers.linear import INIT_STD
-from calm_jax.models import TransformerConfig
+from calm_jax.models import Transformer, TransformerConfig
 from calm_jax.models.decoding import ready_for_decoding
 from calm_jax.weights import Lossless, LowBit
 from calm_jax.weights.dfloat11 import Stream
@@ -126,6 +126,7 @@ def _timed(
 def random_model(config: TransformerConfig, weights: str) -> Generative:
     """On the device, as `load` would give it after `calm compress`."""
     template = Stored(config, None, {}).template(compute_dtype())
+    assert isinstance(template, Transformer)
     # Matrices of one shape are coded once, and each is then its own copy on the device.
     matrix = functools.cache(functools.partial(_random_matrix, weights))
     arrays = {}

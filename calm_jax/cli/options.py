@@ -59,9 +59,6 @@ KvBudget = Annotated[
     str | None,
     Option(metavar="SIZE", help="The cache's memory, such as 2GiB. By default all that is needed."),
 ]
-TextField = Annotated[
-    str | None, Option(help="The field or column with the text. By default text or content.")
-]
 CompletionField = Annotated[
     str | None,
     Option(metavar="F", help="The field with a pair's completion. By default completion."),

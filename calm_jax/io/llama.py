@@ -105,7 +105,7 @@ def read_backbone(settings: JsonObject, folder: Path) -> JsonObject:
     # Within its sliding window Mistral attends to everything, so that is the context here.
     window = settings.get("sliding_window", 4096)
     if architecture(settings) == "MistralForCausalLM" and window:
-        backbone["max_positions"] = min(backbone.get("max_positions", window), window)
+        backbone["max_positions"] = min(backbone.get("max_positions") or window, window)
     return backbone
 
 
@@ -113,7 +113,7 @@ def _read_yarn(settings: JsonObject, rope: JsonObject, folder: Path) -> JsonObje
     longest: Json = settings.get("max_position_embeddings")
     yarn: JsonObject = {"original_positions": longest} | ours({**settings, **rope}, _YARN)
     try:
-        factor = yarn.setdefault(
+        factor: Json = yarn.setdefault(
             "factor", rope.get("factor") or longest / yarn["original_positions"]
         )
         if rope.get("mscale") and rope.get("mscale_all_dim"):

@@ -1,13 +1,16 @@
 import itertools
 import json
 
+import jax
 import numpy as np
 import pytest
 from helpers import hugging_face_folder, reference
 from safetensors.numpy import load_file, save_file
 
 import calm_jax
-from calm_jax.compress.allocate import spend
+from calm_jax.compress.allocate import Allocator, spend
+from calm_jax.io.stored import Stored
+from calm_jax.weights import Dense
 
 TEXT = "def f(x):\n    return [y + 1 for y in x if y]\n" * 20
 
@@ -65,6 +68,16 @@ def test_the_rivals_spend_the_same_bytes(calm, llama, tmp_path):
     names = [f"model.layers.{i}.self_attn.{x}_proj.weight" for i in range(2) for x in "kv"]
     largest = np.argmax([np.square(stored[name].astype(float)).sum() for name in names])
     assert np.ravel(allocate("norm", 2.25)["bits"]).tolist() == (2 + np.eye(4)[largest]).tolist()
+
+
+def test_norm_keeps_the_order_of_more_than_ten_layers():
+    backbone = calm_jax.BackboneConfig(layers=12, width=4, feed_forward=4, heads=1)
+    template = Stored(calm_jax.TransformerConfig(vocab_size=4, backbone=backbone), None, {})
+    model = jax.tree.map(lambda x: np.ones(x.shape, np.float32), template.template("float32"))
+    for index, layer in enumerate(model.backbone.layers):
+        layer.attention.keys.weight = Dense(np.full((4, 4), index, np.float32))
+    norms = Allocator(model, calm_jax.CacheFormat(), 64).norm()
+    np.testing.assert_array_equal(norms[:, 0], [[16 * index**2, 16] for index in range(12)])
 
 
 def test_sensitivity_gives_the_bits_to_values_when_attention_ignores_the_keys(

@@ -209,7 +209,8 @@ def test_the_printed_summary_names_what_stayed_dense(calm, source, tmp_path):
         "compress", source, "--method", "rtn", "--keep", "*.down", "--out", tmp_path
     )
     assert "Dense: backbone.layers.1.mlp.down.weight, since --keep names it" in out
-    assert sum(isinstance(w, Dense) for w in matrices(calm_jax.load(tmp_path).model)) == 2
+    model = calm_jax.load(tmp_path, dtype="float32").model  # or the two would be packed bfloat16
+    assert sum(isinstance(w, Dense) for w in matrices(model)) == 2
 
 
 def test_calm_is_compressed_with_its_head_and_decoder(calm, text, tmp_path):
