@@ -68,11 +68,13 @@ def llama_cpp(file: str) -> Engine:
                 batch.token[i], batch.pos[i], batch.logits[i] = token, position, wanted
                 batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
             batch.n_tokens = len(entries)
-            if status := api.llama_decode(context, batch):
+            status = api.llama_decode(context, batch)
+            if status:
                 raise RuntimeError(f"llama_decode failed with {status}")
 
         def run() -> tuple[float, float]:
-            api.llama_memory_clear(memory := api.llama_get_memory(context), False)
+            memory = api.llama_get_memory(context)
+            api.llama_memory_clear(memory, False)
             start = time.perf_counter()
             read([(token, i, 0, i == len(prompt) - 1) for i, token in enumerate(prompt)])
             for attempt in range(1, attempts):

@@ -13,7 +13,7 @@ from calm_jax.cache import PagedCache
 from calm_jax.core.types import compute_dtype
 from calm_jax.errors import InputError
 from calm_jax.kernels.paged_attention import paged_attention
-from calm_jax.kernels.paged_attention.api import Implementation, available_implementations
+from calm_jax.kernels.paged_attention.api import PAGED_ATTENTION, Implementation
 from calm_jax.kernels.timing import CompiledTimes, compare
 from calm_jax.settings.base import called_with
 from calm_jax.settings.bench import AttentionBench
@@ -68,7 +68,7 @@ def bench_attention(settings: AttentionBench) -> AttentionTimings:
         dtype=dtype.name,
         shape={"batch": settings.batch_size, **sides},
         repeats=settings.repeats,
-        default_implementation=available_implementations(dtype, settings.head_size)[-1],
+        default_implementation=PAGED_ATTENTION.best(dtype=dtype.name, head_size=settings.head_size),
         rows=rows,
     )
 
@@ -87,7 +87,7 @@ def _at_length(settings: AttentionBench, length: int, dtype: jnp.dtype) -> list[
             return _dense(queries, *caches[kv])
         return paged_attention(queries, *caches[kv], implementation=implementation)
 
-    tuned = [name for name in available_implementations(dtype, size) if name != "reference"]
+    tuned = PAGED_ATTENTION.available(dtype=dtype.name, head_size=size)[1:]
     forms: list[tuple[str, Implementation]] = [(DENSE, "xla")]
     forms += [(kv, name) for kv in formats for name in tuned]
     programs = {" ".join(form): functools.partial(run, *form) for form in forms}

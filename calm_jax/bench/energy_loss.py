@@ -7,12 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from calm_jax._util.results import Result, result
-from calm_jax.kernels.energy_loss import (
-    Implementation,
-    available_implementations,
-    best_implementation,
-    energy_loss,
-)
+from calm_jax.kernels.energy_loss import ENERGY_LOSS, Implementation, energy_loss
 from calm_jax.kernels.timing import CompiledTimes, compare
 from calm_jax.settings.base import called_with
 from calm_jax.settings.bench import EnergyLossBench
@@ -56,7 +51,7 @@ def bench_energy_loss(settings: EnergyLossBench) -> EnergyLossTimings:
     kinds = {"noise per position": False, "shared noise": True}
     programs = {
         f"{implementation}, {kind}": functools.partial(run, implementation, shared)
-        for implementation in available_implementations()
+        for implementation in ENERGY_LOSS.available()
         for kind, shared in kinds.items()
     }
     timed = compare(programs, arguments, settings.repeats)
@@ -67,7 +62,7 @@ def bench_energy_loss(settings: EnergyLossBench) -> EnergyLossTimings:
         error = float(jnp.linalg.norm(ours - exact) / jnp.linalg.norm(exact))
         speedup = timed[PLAIN].seconds / times.seconds
         forms[name] = EnergyLossForm(**times, speedup=speedup, gradient_error=error)
-    used = f"{best_implementation()}, shared noise"
+    used = f"{ENERGY_LOSS.best()}, shared noise"
     return EnergyLossTimings(
         device=jax.devices()[0].device_kind,
         shape={"positions": len(mean), "N": samples, "M": targets, "l": settings.latent_size},

@@ -15,14 +15,14 @@ from calm_jax.bench.workload import Rival, Timings, timings
 from calm_jax.compress.rounding import LowBitFormat, round_to_nearest
 from calm_jax.core.types import compute_dtype
 from calm_jax.kernels import vocabulary
+from calm_jax.kernels.attention.api import ATTENTION, causal_attention
 from calm_jax.kernels.attention.api import Implementation as AttentionForm
-from calm_jax.kernels.attention.api import best_implementation, causal_attention
 from calm_jax.kernels.by_output import by_output_matmul
 from calm_jax.kernels.native import library
 from calm_jax.kernels.packed_matmul import (
+    PACKED_MATMUL,
     Implementation,
     LosslessCode,
-    available_implementations,
     packed_matmul,
 )
 from calm_jax.kernels.packed_matmul.tiles import in_tiles
@@ -139,7 +139,7 @@ def _packed_matmul(rows: int, side: int, dtype: DTypeLike, repeats: int) -> Rows
     others = 0 if jax.default_backend() == "cpu" else _COPIES - 1
     copies = [weights, *(jax.tree.map(jnp.copy, weights) for _ in range(others))]
     sizes = {name: sum(a.nbytes for a in jax.tree.leaves(weights[name])) for name in weights}
-    tuned = available_implementations(jnp.dtype(dtype))[1:]
+    tuned = PACKED_MATMUL.available(dtype=jnp.dtype(dtype).name)[1:]
     packed = [(name, form) for name in ("lossless", "4 bits") for form in tuned]
     forms = [("dense", None), *packed, ("dfloat11", None)]
     programs: Programs = {
@@ -161,6 +161,6 @@ def _causal_attention(length: int, heads: int, dtype: DTypeLike, repeats: int) -
         return jax.grad(lambda x: causal_attention(*x, implementation=implementation).sum())(qkv)
 
     cost = Work(6 * length**2 * heads * 64, 2 * qkv.nbytes)
-    names: list[AttentionForm] = ["xla", best_implementation(length, 64, qkv.dtype)]
+    names = ATTENTION.available(length=length, head_size=64, dtype=qkv.dtype.name)
     programs: Programs = {name: (functools.partial(gradients, name), cost) for name in names}
     return _against_first("causal attention's gradients", programs, (qkv,), dtype, repeats)

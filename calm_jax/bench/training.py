@@ -21,7 +21,7 @@ from calm_jax.settings.bench import TrainingBench
 from calm_jax.train import program
 from calm_jax.train.config import TrainConfig, load_config
 from calm_jax.train.plan import assumed_autoencoder
-from calm_jax.train.tasks import TASKS
+from calm_jax.train.tasks import task_for
 
 
 @result
@@ -51,7 +51,7 @@ class _Step(Workload[TrainingRow]):
     def __init__(self, name: str, config: TrainConfig, mesh: Mesh) -> None:
         self.name, self.config = name, config
         dtype, frozen = compute_dtype(config.dtype), assumed_autoencoder(config.model, name)
-        task = TASKS[config.model.family](config.model, frozen, config.data.window, -1, dtype)
+        task = task_for(config.model, frozen, config.data.window, dtype=dtype)
         program.require_even_batch(config, mesh)
         autoencoder = (
             random_weights(abstract_model(frozen, None, dtype), config.seed) if frozen else None

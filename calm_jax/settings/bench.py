@@ -8,7 +8,7 @@ from calm_jax._util.config import Bound, Count
 from calm_jax._util.types import PathLike
 from calm_jax.settings import common, readers
 from calm_jax.settings.base import Help, Settings
-from calm_jax.settings.evaluation import ByToken, Samples, WindowsAtOnce
+from calm_jax.settings.evaluation import Samples, WindowsAtOnce
 
 # Of the report on a device. Those that its summary needs come first.
 PARTS = "kernels", "decoding", "wide", "attention", "training", "generation", "formats"
@@ -25,10 +25,6 @@ _Models = Annotated[
 ]
 _Prompt = Annotated[
     str | None, Help("Repeated to fill a stored model's context. By default random.", "TEXT")
-]
-_WeightDtype = Annotated[
-    common.Precision | None,
-    Help("Hold the dense weights in this. By default in `dtype`, or on a CPU as stored."),
 ]
 _Numbers = int | Sequence[int]
 _Several = Annotated[int, Bound(lambda n: 2 <= n < 2**31, "at least 2 and below 2^31")]
@@ -106,7 +102,7 @@ class GenerationBench(Settings):
     candidates: Annotated[
         int | None, Help("CALM's draws below T = 1. By default 200, or 16 by token.", "N")
     ] = None
-    by_token: ByToken = False
+    by_token: common.ByToken = False
     prompt: _Prompt = None
     attempts: Annotated[bool, Help("Give all sequences of a batch the same prompt.")] = False
     kv: common.Kv = "exact"
@@ -114,7 +110,7 @@ class GenerationBench(Settings):
     overwrite: common.Overwrite = False
     repeats: _Repeats = 3
     dtype: common.Dtype = None
-    weight_dtype: _WeightDtype = None
+    weight_dtype: common.WeightDtype = None
     seed: common.Seed = 0
 
 
@@ -142,7 +138,7 @@ class WeightsBench(Settings):
     steps: Annotated[int, Help("Blocks that each sequence draws.", "N")] = 8
     repeats: _Repeats = 5
     dtype: common.Dtype = None
-    weight_dtype: _WeightDtype = None
+    weight_dtype: common.WeightDtype = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

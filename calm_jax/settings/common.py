@@ -19,6 +19,11 @@ Seed = Annotated[Natural, Help("Seeds every random draw.", "N")]
 Dtype = Annotated[
     Precision | None, Help("By default bfloat16 on an accelerator that has it, else float32.")
 ]
+WeightDtype = Annotated[
+    Precision | None,
+    Help("Hold the dense weights in this. By default in `dtype`, or on a CPU as stored."),
+]
+ByToken = Annotated[bool, Help("Let CALM sharpen each token in turn, as a token model does.")]
 Mesh = Annotated[
     Union[str, "jax.sharding.Mesh", None],
     Help("The devices, such as fsdp=4,tensor=2. The axis data takes the others.", "AXIS=SIZE"),

@@ -16,7 +16,6 @@ Samples = Annotated[
     int, Bound(lambda n: 2 <= n <= 1024, "from 2 to 1024"), Help("Draws at each position.", "S")
 ]
 WindowsAtOnce = Annotated[Count, Help("Windows at a time.", "N")]
-ByToken = Annotated[bool, Help("Let CALM sharpen each token in turn, as a token model does.")]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,7 @@ class Evaluating(Reading):
             repeats=True,
         ),
     ] = ()
-    by_token: ByToken = False
+    by_token: common.ByToken = False
     plot: Annotated[PathLike | None, Help("Draw the curve in this file.", "PNG")] = None
     overwrite: common.Overwrite = False
     kv: common.Kv = "exact"

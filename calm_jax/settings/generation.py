@@ -12,10 +12,7 @@ from calm_jax.settings.sampling import Sampling
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loading(Settings):
     dtype: common.Dtype = None
-    weight_dtype: Annotated[
-        common.Precision | None,
-        Help("Hold the dense weights in this. By default in `dtype`, or on a CPU as stored."),
-    ] = None
+    weight_dtype: common.WeightDtype = None
     sampling_steps: Annotated[
         int | None, Help("For a head that draws in steps. By default as stored.", "N")
     ] = None

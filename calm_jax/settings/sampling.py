@@ -5,7 +5,7 @@ from typing import Annotated
 
 from calm_jax._util.config import Bound, Count, NonNegative, Positive
 from calm_jax.errors import InputError
-from calm_jax.settings import readers
+from calm_jax.settings import common, readers
 from calm_jax.settings.base import Help, Settings
 
 MAX_CANDIDATES = 2**16
@@ -56,9 +56,7 @@ class Sampling(Distribution):
     exact: Annotated[
         bool, Help("Give CALM the exact sampler, with `candidates` as its budget.")
     ] = False
-    by_token: Annotated[
-        bool, Help("Let CALM sharpen each token in turn, as a token model does.")
-    ] = False
+    by_token: common.ByToken = False
     semantic: Annotated[
         int | None,
         Bound(lambda n: 1 <= n <= MAX_NEIGHBOURS, f"from 1 to {MAX_NEIGHBOURS} neighbours"),

@@ -8,7 +8,7 @@ import pytest
 from helpers import relative_error
 from jax.experimental.pallas import tpu as pltpu
 
-from calm_jax.kernels.attention import best_implementation, causal_attention
+from calm_jax.kernels.attention import ATTENTION, causal_attention
 
 pytestmark = pytest.mark.kernels
 
@@ -23,7 +23,7 @@ def plain(q, k, v):
 @pytest.mark.parametrize("name", ["xla", "splash", "cudnn"])
 def test_value_and_gradients(name):
     dtype = jnp.bfloat16 if jax.default_backend() != "cpu" else jnp.float32
-    native = name in ("xla", best_implementation(128, 64, dtype))
+    native = name in ("xla", ATTENTION.best(length=128, head_size=64, dtype=dtype))
     if name == "cudnn" and not native:
         pytest.skip("cuDNN needs a GPU")
     rng = np.random.default_rng(0)
@@ -56,4 +56,4 @@ def test_value_and_gradients(name):
 )
 def test_choice(platform, capability, length, head_size, dtype, expected):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    assert best_implementation(length, head_size, dtype, device) == expected
+    assert ATTENTION.best(device, length=length, head_size=head_size, dtype=dtype) == expected

@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from scipy import special
 
 from calm_jax import InputError, energy_loss
-from calm_jax.kernels.energy_loss import available_implementations, best_implementation, gpu, tpu
+from calm_jax.kernels.energy_loss import ENERGY_LOSS, gpu, tpu
 
 pytestmark = pytest.mark.kernels
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.kernels
 def loss(request):
     name = request.param
     with contextlib.ExitStack() as stack:
-        if name not in available_implementations():
+        if name not in ENERGY_LOSS.available():
             params = InterpretGPUParams if name == "gpu" else pltpu.InterpretParams
             stack.enter_context(pltpu.force_tpu_interpret_mode(params(detect_races=True)))
             stack.enter_context(mock.patch.object(tpu, "_MAX_BLOCK", 16))  # several blocks
@@ -203,12 +203,12 @@ def test_gpu_kernel_lowers_for_cuda(shape, shared):
 )
 def test_choice_by_platform(platform, capability, expected):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    assert best_implementation(device) == expected
+    assert ENERGY_LOSS.best(device) == expected
 
 
 @pytest.mark.parametrize("name", ["tpu", "gpu"])
 def test_a_named_kernel_never_falls_back(name):
-    if name in available_implementations():
+    if name in ENERGY_LOSS.available():
         pytest.skip("it runs here")
     with pytest.raises(ValueError, match=r"(?i)interpret mode|backend"):
         energy_loss(*inputs(), implementation=name)

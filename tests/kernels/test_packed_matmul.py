@@ -14,8 +14,8 @@ from helpers import relative_error, require_cpu_kernels
 from calm_jax import InputError
 from calm_jax.kernels.native import library
 from calm_jax.kernels.packed_matmul import (
+    PACKED_MATMUL,
     LowBitCode,
-    available_implementations,
     gpu,
     packed_matmul,
     tpu,
@@ -101,7 +101,7 @@ def test_kernels_lower_for_their_chips(case, name):
 )
 def test_choice_by_platform(platform, capability, dtype, expected):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    assert available_implementations(jnp.dtype(dtype), device)[-1] == expected
+    assert PACKED_MATMUL.best(device, dtype=dtype) == expected
 
 
 def test_the_gpu_kernel_takes_no_rows():

@@ -65,29 +65,29 @@ def loss(**options):
     return jax.jit(lambda *x: calm_jax.energy_loss(*x, **options))(*arrays)
 
 
+@pytest.fixture(scope="module")
+def on_xla(calm, data, tmp_path_factory):
+    """A command that trains CALM for a step, and its losses with the XLA form."""
+    folder = tmp_path_factory.mktemp("trust")
+    sizes = "width=16", "feed_forward=16", "latent_size=8", "window=16", "steps=1", "--data", data
+    calm("train", "tiny-paper-autoencoder", *sizes, "--out", folder / "a")
+    changes = "layers=1", "blocks=1", "min_reconstruction=0"
+    command = "train", "tiny-paper-calm", *changes, *sizes, "--autoencoder", folder / "a"
+    calm(*command, "kernel=xla", "--out", folder / "xla")
+    return command, losses(folder / "xla")
+
+
 @pytest.mark.parametrize(
     ("kernel", "notice"),
     [(wrong, "is off its reference by 0.1"), (slow, "runs at 0."), (uncompilable, "does not run")],
 )
 @pytest.mark.trains
-def test_the_job_finishes_on_the_xla_form(calm, data, install, tmp_path, kernel, notice):
-    sizes = "width=16", "feed_forward=16", "latent_size=8", "window=16", "steps=1", "--data", data
-    calm("train", "tiny-paper-autoencoder", *sizes, "--out", tmp_path / "a")
-    command = (
-        "train",
-        "tiny-paper-calm",
-        "layers=1",
-        "blocks=1",
-        "min_reconstruction=0",
-        *sizes,
-        "--autoencoder",
-        tmp_path / "a",
-    )
+def test_the_job_finishes_on_the_xla_form(calm, on_xla, install, tmp_path, kernel, notice):
+    command, expected = on_xla
     install(kernel)
     status, _, error = calm.run(*command, "--out", tmp_path / "run")
     assert status == 0 and notice in error and "XLA form is used" in error
-    calm(*command, "kernel=xla", "--out", tmp_path / "xla")
-    assert losses(tmp_path / "run") == losses(tmp_path / "xla")
+    assert losses(tmp_path / "run") == expected
 
 
 def test_a_sound_kernel_is_used_and_tried_only_once(install, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from helpers import python
 
 import calm_jax
-from calm_jax.kernels.energy_loss import best_implementation
+from calm_jax.kernels.energy_loss import ENERGY_LOSS
 
 
 def test_help_and_import_load_no_jax():
@@ -31,7 +31,7 @@ def test_public_names():
 
 def test_doctor_names_the_kernel(calm):
     result = calm("doctor")
-    assert result["kernels"]["energy_loss"] == best_implementation()
+    assert result["kernels"]["energy_loss"] == ENERGY_LOSS.best()
     assert result["ok"]
 
 

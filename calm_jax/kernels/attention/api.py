@@ -6,7 +6,6 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from calm_jax.core.mesh import cuda_generation, target_device
@@ -17,13 +16,6 @@ from calm_jax.kernels.dispatch import Operation
 Implementation = Literal["xla", "splash", "cudnn"]
 
 _AXES = ("batch", None, "features", None)
-
-
-def best_implementation(
-    length: int, head_size: int, dtype: DTypeLike, device: jax.Device | None = None
-) -> Implementation:
-    """A kernel that never stores the scores, where the device and the shapes allow one."""
-    return ATTENTION.best(device, dtype=jnp.dtype(dtype).name, head_size=head_size, length=length)
 
 
 def causal_attention(

@@ -20,16 +20,6 @@ from calm_jax.kernels.energy_loss.common import Result
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
 
-def available_implementations(device: jax.Device | None = None) -> list[Implementation]:
-    """The implementations that run on `device` (by default the one in use), best last."""
-    return ENERGY_LOSS.available(device)
-
-
-def best_implementation(device: jax.Device | None = None) -> Implementation:
-    """The implementation that `energy_loss` uses on `device` unless told otherwise."""
-    return ENERGY_LOSS.best(device)
-
-
 def energy_loss(
     samples: Float[Array, "n *positions l"],
     mean: Float[Array, "*positions l"],

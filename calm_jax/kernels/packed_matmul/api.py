@@ -27,13 +27,6 @@ from calm_jax.kernels.packed_matmul.xla import slice_outputs
 Implementation = Literal["reference", "xla", "cpu", "tpu", "gpu"]
 
 
-def available_implementations(
-    dtype: DTypeLike, device: jax.Device | None = None
-) -> list[Implementation]:
-    """Those that take inputs of `dtype` on `device` (by default the one in use), best last."""
-    return PACKED_MATMUL.available(device, dtype=jnp.dtype(dtype).name)
-
-
 def packed_matmul(
     x: Float[Array, "rows inputs"], code: Code, *, implementation: Implementation | None = None
 ) -> Float[Array, "rows outputs"]:

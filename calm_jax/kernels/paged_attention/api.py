@@ -9,7 +9,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from calm_jax.core.sharding import Axes, map_shards, shards
@@ -80,11 +79,6 @@ def paged_attention(
 def _widest_float(*trees: Array | Pages) -> jnp.dtype:
     arrays = jax.tree.leaves(trees)
     return jnp.result_type(*(x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)))
-
-
-def available_implementations(dtype: DTypeLike, head_size: int) -> list[Implementation]:
-    """Those that run on the device in use, best last."""
-    return PAGED_ATTENTION.available(dtype=jnp.dtype(dtype).name, head_size=head_size)
 
 
 def head_axis(pages: Pages) -> str | None:
