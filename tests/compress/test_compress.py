@@ -316,6 +316,7 @@ def test_calibration_sums_its_moments_on_a_single_core():
 
 def test_the_benchmark_reports_every_form(calm, source):
     options = "--offload", "--batch-size", 1, "--steps", 2, "--repeats", 1
+    options += "--weight-dtype", "float32"  # a CPU would keep the stored bfloat16
     dense, offloaded = calm("bench", "weights", source, *options)["rows"]
     assert dense["resident_bytes"] == 4 * sum(t.size for t in read_tensors(source).values())
     assert offloaded["resident_bytes"] == 4 * (99 + 1) * 64
