@@ -19,7 +19,7 @@ Real real_type(const ffi::AnyBuffer& buffer) {
 
 ffi::Error packed_matmul(ffi::ThreadPool pool, F32 x, S32 start, S32 positions,
                          ffi::Buffer<ffi::U16> patches, ffi::RemainingArgs arrays,
-                         ffi::LooseResult<F32> y, int64_t format, int64_t bits, int64_t group_size) {
+                         ffi::Result<F32> y, int64_t format, int64_t bits, int64_t group_size) {
   Product p{};
   p.x = x.typed_data(), p.rows = x.dimensions()[0], p.inputs = x.dimensions()[1];
   p.y = y->typed_data(), p.size = y->dimensions()[1];
@@ -40,8 +40,8 @@ ffi::Error packed_matmul(ffi::ThreadPool pool, F32 x, S32 start, S32 positions,
 
 ffi::Error paged_attention(ffi::ThreadPool pool, F32 queries, S32 table, S32 lengths,
                            ffi::AnyBuffer keys, U32 key_headers, ffi::AnyBuffer values,
-                           U32 value_headers, ffi::LooseResult<F32> peak, ffi::LooseResult<F32> total,
-                           ffi::LooseResult<F32> mixed, bool keys_by_channel, bool values_by_channel,
+                           U32 value_headers, ffi::Result<F32> peak, ffi::Result<F32> total,
+                           ffi::Result<F32> mixed, bool keys_by_channel, bool values_by_channel,
                            int64_t channels_per_header) {
   auto pages = [](const ffi::AnyBuffer& rows, const U32& headers, bool by_channel) {
     const Size bits = headers.element_count() ? rows.dimensions()[1] : 0;
