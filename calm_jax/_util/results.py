@@ -1,7 +1,6 @@
 """What the workflows return."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, TypeVar, dataclass_transform
 
 
@@ -41,24 +40,3 @@ Kind = TypeVar("Kind", bound=Result)
 def result(cls: type[Kind]) -> type[Kind]:
     """Declares a subclass of `Result`. It compares as its JSON does."""
     return dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
-
-
-class LooseResult(dict[str, Any]):
-    """The JSON object that a command prints. Its keys are also attributes.
-
-    >>> result = LooseResult({"perplexity": 24.8})
-    >>> result.perplexity, result["perplexity"]
-    (24.8, 24.8)
-    """
-
-    def __init__(self, content: Mapping[str, Any] | None = None, **extras: Any) -> None:
-        super().__init__(content or {})
-        vars(self).update(extras)  # attributes that are no part of the JSON
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"This result has no {name!r}. It has {', '.join(self)}.")
-        return self[name]
-
-    def __dir__(self) -> list[str]:
-        return [*self, *super().__dir__()]

@@ -12,11 +12,11 @@ from calm_jax._util.config import Config, Field, fields_of
 
 
 class Help(NamedTuple):
-    """What a setting means, for the docstring and for `--help` alike, and how its flag is read.
+    """What a setting means, for the docstring and for the command alike, and how its flag is read.
 
     Attributes:
         text: It names other settings in backticks, which the command line spells as flags.
-        metavar: Stands for the flag's value in `--help`.
+        metavar: Stands for the flag's value in the command's help.
         read: Turns what was typed into the value. Numbers, switches and choices need none.
         repeats: Whether the flag may be repeated. `read` then gets the list.
         is_argument: Whether the command takes it by its place.

@@ -119,8 +119,5 @@ class Allocating(Calibrating):
     layout: Annotated[Literal["kivi", "tokenwise"], Help("How the keys are grouped.")] = "kivi"
     exact_window: Annotated[int, Help("The newest positions, which KIVI keeps exact.", "R")] = 32
     dtype: common.Dtype = None
-    weight_dtype: Annotated[
-        common.Precision | None,
-        Help("Hold the dense weights in this. By default in `dtype`, or on a CPU as stored."),
-    ] = None
+    weight_dtype: common.WeightDtype = None
     mesh: common.Mesh = None
