@@ -37,10 +37,6 @@ class ExactCache(NamedTuple):
         visible = jnp.arange(self.keys.shape[1]) <= self.positions(count)[..., None] - count
         return jax.nn.dot_product_attention(queries, self.keys, self.values, mask=visible[:, None])
 
-    def truncate(self, lengths: Int[Array, "batch"]) -> Self:
-        """Forgets all but the first `lengths` entries, such as the padding of a ragged batch."""
-        return self._replace(lengths=lengths)
-
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self)

@@ -111,7 +111,6 @@ class Backbone(BaseBackbone):
     def extend(
         self, caches: tuple[MaybeCache, ...], x: Float[Array, "batch n width"]
     ) -> tuple[Float[Array, "batch n width"], tuple[MaybeCache, ...]]:
-        """The states of `x` after what `caches` hold, and the caches with `x` in them."""
         x, extended = self._in_turn(x, lambda x, layer, cache: layer(x, cache), caches)
         return self.norm(x), extended
 

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Annotated, ClassVar, NamedTuple, Self
 
 import jax
@@ -188,7 +187,6 @@ class Autoencoder(BaseAutoencoder):
         self.decoder = Decoder(config, rngs=rngs)
 
     def encode(self, tokens: Int[Array, "*batch n*k"]) -> Posterior:
-        """The posterior of each of the `n` blocks."""
         return self.encoder(self.embedding(into_blocks(tokens, self.config.block_size)))
 
     def codes(self) -> Float[Array, "vocab code"]:
@@ -204,15 +202,8 @@ class Autoencoder(BaseAutoencoder):
 
     def decode_lazily(self, latents: Float[Array, "n l"]) -> Reveal:
         """Runs the token layers and the vocabulary only for the tokens that are asked for."""
-        state = self.states_on_demand(latents)
-        return lambda rows, position: self.likeliest(state(rows, position))
-
-    def states_on_demand(
-        self, latents: Float[Array, "n l"]
-    ) -> Callable[[Array, Array | int], Array]:
-        """Gives `states(latents)[rows, position]`, and runs the token layers on no others."""
         spread = self.decoder.spread(latents.astype(self.embedding.dtype))
-        return lambda rows, position: self.decoder.finish(spread[rows, position])
+        return lambda rows, position: self.likeliest(self.decoder.finish(spread[rows, position]))
 
     def likeliest(self, states: Float[Array, "*positions width"]) -> Int[Array, "*positions"]:
         """The second half of `decode`."""
@@ -244,7 +235,6 @@ class Autoencoder(BaseAutoencoder):
         corruption: Corruption | PRNGKeyArray,
         *,
         rows: Int[Array, "batch"] | None = None,
-        keep_logits: bool = False,
     ) -> tuple[Float[Array, "*batch n"], dict[str, Float[Array, "*batch n"]]]:
         """Each block's Σₖ cross-entropy + β Σⱼ max(λ, KLⱼ), and its parts by name.
 
@@ -252,14 +242,11 @@ class Autoencoder(BaseAutoencoder):
             tokens: Whole blocks.
             corruption: A random key, or the draws that `corruption` made from one.
             rows: With a key, as for `Calm.loss`.
-            keep_logits: Whether the full logits exist, which saves computing them again for a
-                gradient.
         """
         if not isinstance(corruption, Corruption):
             corruption = self.corruption(corruption, tokens, rows)
         prediction, penalty, parts = self._terms(tokens, corruption)
-        chunk = self.config.vocab_size if keep_logits else vocabulary.CHUNK
-        cross_entropy = vocabulary.cross_entropy(*prediction, chunk=chunk)
+        cross_entropy = vocabulary.cross_entropy(*prediction)
         return cross_entropy.sum(-1) + penalty, {"cross_entropy": cross_entropy.mean(-1), **parts}
 
     def summed_loss(

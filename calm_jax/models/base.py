@@ -1,10 +1,12 @@
 """The interface of a language model. Generation and BrierLM are written against it alone."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
@@ -12,6 +14,8 @@ from calm_jax.cache import AnyCache, Branches, Cache, CacheFormat, ExactCache
 from calm_jax.cache.by_head import apart, by_layer
 from calm_jax.cache.size import CacheShape
 from calm_jax.errors import InputError
+from calm_jax.layers.backbone import BaseBackbone
+from calm_jax.layers.shape import BackboneShape
 from calm_jax.text.packing import Packing
 
 
@@ -94,6 +98,45 @@ class MayDrawFirstToken(Protocol):
 
 def has_first_logits(model: object) -> bool:
     return isinstance(model, MayDrawFirstToken) and model.draws_first_token
+
+
+class _Config(Protocol):
+    @property
+    def backbone(self) -> BackboneShape: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def packing(self) -> Packing: ...
+
+
+class BackboneModel(nnx.Module):
+    """What the built-in language models share."""
+
+    config: _Config
+    backbone: BaseBackbone
+
+    @property
+    def block_size(self) -> int:
+        return self.config.block_size
+
+    @property
+    def context(self) -> int:
+        return self.config.backbone.max_positions * self.block_size
+
+    @property
+    def packing(self) -> Packing:
+        return self.config.packing
+
+    def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
+        return self.backbone.empty_caches(batch, blocks, computes_in(self))
+
+    def unstacked(self) -> Self:
+        """The same model with separate arrays for each layer, which decodes faster."""
+        model = copy.copy(self)
+        model.backbone = self.backbone.unstacked()
+        return model
 
 
 def cache_shape(model: LanguageModel, kv: CacheFormat) -> CacheShape:

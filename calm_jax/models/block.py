@@ -4,9 +4,8 @@ The idea is MEGABYTE's (arXiv:2305.07185) and the Block Transformer's (arXiv:240
 latent vector, so it is not CALM. It shows what that vector costs or buys.
 """
 
-import copy
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax._util.config import Count, Natural
-from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.cache import AnyCache
 from calm_jax.errors import InputError
 from calm_jax.kernels import vocabulary
 from calm_jax.layers.compressor import Compressor
@@ -24,7 +23,7 @@ from calm_jax.layers.config import BACKBONES, BackboneConfig
 from calm_jax.layers.linear import Embedding, Linear
 from calm_jax.layers.mlp_stack import mlp_stack
 from calm_jax.layers.norms import RmsNorm, standardize
-from calm_jax.models.base import into_blocks, with_unscored_block
+from calm_jax.models.base import BackboneModel, into_blocks, with_unscored_block
 from calm_jax.models.config import ModelConfig
 from calm_jax.text.packing import Packing
 from calm_jax.weights import Weight
@@ -88,7 +87,7 @@ class TokenDecoder(nnx.Module):
         return self.norm(self.layers(x))
 
 
-class BlockTransformer(nnx.Module):
+class BlockTransformer(BackboneModel):
     """A `LanguageModel` with exact likelihoods that takes one backbone step for K tokens.
 
     A state is the backbone's, followed by the embeddings of the block that it has just read.
@@ -102,6 +101,8 @@ class BlockTransformer(nnx.Module):
     ((50,), (50,))
     """
 
+    config: BlockTransformerConfig
+
     def __init__(
         self, config: BlockTransformerConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
     ) -> None:
@@ -112,18 +113,6 @@ class BlockTransformer(nnx.Module):
         self.decoder = TokenDecoder(config, rngs=rngs)
         if not config.tied:
             self.output = Embedding(config.vocab_size, config.output_width, dtype=dtype, rngs=rngs)
-
-    @property
-    def block_size(self) -> int:
-        return self.config.block_size
-
-    @property
-    def context(self) -> int:
-        return self.config.backbone.max_positions * self.block_size
-
-    @property
-    def packing(self) -> Packing:
-        return self.config.packing
 
     @property
     def output_table(self) -> Weight:
@@ -142,9 +131,6 @@ class BlockTransformer(nnx.Module):
     def state(self, hidden: Array, tokens: Int[Array, "*batch n*k"]) -> Array:
         """What the decoder reads, from the backbone's states after the blocks of `tokens`."""
         return join_state(hidden, self._embed(tokens))
-
-    def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
-        return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)
 
     def extend(
         self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n*k"]
@@ -214,12 +200,6 @@ class BlockTransformer(nnx.Module):
         for own_key in jax.random.split(key, self.block_size):
             tokens.append(jax.random.categorical(own_key, self.logits(hidden, *tokens)))
         return jnp.stack(tokens, -1)
-
-    def unstacked(self) -> Self:
-        """The same model with separate arrays for each layer, which decodes faster."""
-        model = copy.copy(self)
-        model.backbone = self.backbone.unstacked()
-        return model
 
 
 def join_state(

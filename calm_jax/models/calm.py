@@ -1,8 +1,7 @@
 """CALM: a backbone step and one pass of a head give the next K tokens."""
 
-import copy
 import dataclasses
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from calm_jax._util.config import Count, NonNegative
-from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.cache import AnyCache
 from calm_jax.core.types import Frozen, Posterior
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS, EnergyHeadConfig, HeadConfig
@@ -24,7 +23,7 @@ from calm_jax.layers.config import BACKBONES, BackboneConfig
 from calm_jax.layers.linear import Embedding, Linear
 from calm_jax.layers.norms import LayerNorm
 from calm_jax.models.autoencoder import AutoencoderConfig, BaseAutoencoder
-from calm_jax.models.base import Reveal, into_blocks, with_unscored_block
+from calm_jax.models.base import BackboneModel, Reveal, into_blocks, with_unscored_block
 from calm_jax.models.config import ModelConfig
 from calm_jax.text.packing import Packing
 
@@ -114,12 +113,14 @@ class Projector(nnx.Module):
         return self.norm(self.up(latents))
 
 
-class Calm(nnx.Module):
+class Calm(BackboneModel):
     """A `LanguageModel` that predicts the latent vector of the next block.
 
     It holds a frozen copy of `autoencoder`, which `nnx.state(model, nnx.Param)` leaves out.
     Parameters are float32, and `dtype` is what the layers compute in.
     """
+
+    config: CalmConfig
 
     def __init__(
         self,
@@ -148,18 +149,6 @@ class Calm(nnx.Module):
             autoencoder,
             is_leaf=lambda node: isinstance(node, nnx.Variable),
         )
-
-    @property
-    def block_size(self) -> int:
-        return self.config.block_size
-
-    @property
-    def context(self) -> int:
-        return self.config.backbone.max_positions * self.block_size
-
-    @property
-    def packing(self) -> Packing:
-        return self.config.packing
 
     @property
     def first_tokens(self) -> Embedding:
@@ -272,9 +261,6 @@ class Calm(nnx.Module):
         parts = {"head_loss": head, "first_token_loss": first}
         return head + self.config.token_loss * first, metrics | parts
 
-    def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
-        return self.backbone.empty_caches(batch, blocks, self.dtype)
-
     def extend(
         self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n*k"]
     ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
@@ -310,9 +296,3 @@ class Calm(nnx.Module):
         self, hidden: Float[Array, "width"], first: Int[Array, ""], key: PRNGKeyArray, n: int
     ) -> Reveal:
         return self.autoencoder.decode_lazily(self.predictor.sample_after(hidden, first, key, n))
-
-    def unstacked(self) -> Self:
-        """The same model with separate arrays for each layer, which decodes faster."""
-        model = copy.copy(self)
-        model.backbone = self.backbone.unstacked()
-        return model

@@ -1,8 +1,7 @@
 """The token Transformer: a Llama that predicts one token a step, and has logits."""
 
-import copy
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from calm_jax._util.config import Count
-from calm_jax.cache import AnyCache, ExactCache
+from calm_jax.cache import AnyCache
 from calm_jax.kernels import vocabulary
 from calm_jax.layers.config import BACKBONES, BackboneConfig
 from calm_jax.layers.linear import Embedding
-from calm_jax.models.base import with_unscored_block
+from calm_jax.models.base import BackboneModel, with_unscored_block
 from calm_jax.models.config import ModelConfig
 from calm_jax.text.packing import Packing
 from calm_jax.weights import Weight
@@ -40,7 +39,7 @@ class TransformerConfig(ModelConfig):
         return Transformer(self, dtype=dtype, rngs=rngs)
 
 
-class Transformer(nnx.Module):
+class Transformer(BackboneModel):
     """A `LanguageModel` with K = 1. Parameters are float32, and the layers compute in `dtype`.
 
     >>> backbone = BackboneConfig(layers=1, width=16, feed_forward=32, heads=2)
@@ -49,7 +48,7 @@ class Transformer(nnx.Module):
     (1, 6, 50)
     """
 
-    block_size: ClassVar[int] = 1
+    config: TransformerConfig
 
     def __init__(
         self, config: TransformerConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
@@ -60,14 +59,6 @@ class Transformer(nnx.Module):
         self.backbone = config.backbone.build(rngs=rngs)
         if not config.tied:
             self.output = Embedding(*shape, dtype=dtype, rngs=rngs)
-
-    @property
-    def context(self) -> int:
-        return self.config.backbone.max_positions
-
-    @property
-    def packing(self) -> Packing:
-        return self.config.packing
 
     @property
     def output_table(self) -> Weight:
@@ -116,9 +107,6 @@ class Transformer(nnx.Module):
         """What scores each token of the `blocks` that follow, as for a `BlockTransformer`."""
         return hidden[..., None, :]
 
-    def empty_caches(self, batch: int, blocks: int) -> tuple[ExactCache, ...]:
-        return self.backbone.empty_caches(batch, blocks, self.embedding.dtype)
-
     def extend(
         self, caches: tuple[AnyCache, ...], tokens: Int[Array, "batch n"]
     ) -> tuple[Float[Array, "batch n width"], tuple[AnyCache, ...]]:
@@ -129,9 +117,3 @@ class Transformer(nnx.Module):
     ) -> Int[Array, "n *positions 1"]:
         shape = n, *hidden.shape[:-1]
         return jax.random.categorical(key, self.logits(hidden), shape=shape)[..., None]
-
-    def unstacked(self) -> Self:
-        """The same model with separate arrays for each layer, which decodes faster."""
-        model = copy.copy(self)
-        model.backbone = self.backbone.unstacked()
-        return model

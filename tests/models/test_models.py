@@ -84,7 +84,7 @@ def test_cache_gives_the_same_states_however_it_is_fed(model, seed):
 def test_truncated_cache_forgets(model):
     lengths = jnp.array([1, 5, 3])
     _, caches = extend(model, model.empty_caches(3, 6), TOKENS[:, :20])
-    hidden, _ = extend(model, tuple(c.truncate(lengths) for c in caches), TOKENS[:, 20:])
+    hidden, _ = extend(model, tuple(c._replace(lengths=lengths) for c in caches), TOKENS[:, 20:])
     for row, state, length in zip(TOKENS, hidden, lengths, strict=True):
         alone = forward(model, np.r_[row[: 4 * length], row[20:]][None])
         assert relative_error(state[0], alone[0, -1]) < 1e-5
