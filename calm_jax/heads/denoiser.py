@@ -1,4 +1,4 @@
-"""What the flow and diffusion heads share: their network, and their draws in training."""
+"""What the flow and diffusion heads share: their network, and their training."""
 
 import abc
 import copy
@@ -97,7 +97,6 @@ class Denoiser(nnx.Module):
         return self._schedule[...].astype(dtype)
 
     def with_schedule(self, times: np.ndarray, dtype: DTypeLike) -> Self:
-        """A copy that stores them, since they are the same for every block."""
         net = copy.copy(self)
         net._schedule = nnx.Variable(jax.jit(lambda net: net.embed(times, dtype))(self))
         return net
@@ -130,15 +129,41 @@ class Denoiser(nnx.Module):
         return self.out(standardize(x).astype(x.dtype) * (1 + scale) + shift).astype(jnp.float32)
 
 
-def replicas(
-    target: Posterior, key: PRNGKeyArray, count: int, rows: Int[Array, "batch"] | None
-) -> tuple[Array, Array, Array]:
-    """For each replica of each position: a latent from `target`, a time in [0, 1), and noise."""
-    latent_key, time_key, noise_key = jax.random.split(key, 3)
-    shape = count, *target.mean.shape
-    return (
-        target.mean
-        + jnp.exp(target.log_std) * by_row(jax.random.normal, latent_key, shape, rows, 1),
-        by_row(jax.random.uniform, time_key, shape[:-1], rows, 1),
-        by_row(jax.random.normal, noise_key, shape, rows, 1),
-    )
+class DenoisingHead(nnx.Module):
+    """A `Head` that runs a `Denoiser` several times for a draw."""
+
+    def __init__(
+        self, config: DenoiserConfig, width: int, latent_size: int, *, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.latent_size = config, latent_size
+        outputs = config.outputs * latent_size
+        self.net = Denoiser(config.blocks, width, latent_size, outputs, rngs=rngs)
+
+    def for_decoding(self, dtype: DTypeLike) -> Self:
+        """A copy that has embedded the sampler's times, which are the same for every block."""
+        head = copy.copy(self)
+        head.net = self.net.with_schedule(self.config.times, dtype)
+        return head
+
+    @abc.abstractmethod
+    def loss_at(
+        self, hidden: Array, latents: Array, tau: Array, noise: Array, *, remat: bool = False
+    ) -> Array:
+        """The loss with its random draws given. `tau` is the time, in [0, 1)."""
+
+    def loss(
+        self,
+        hidden: Float[Array, "*positions width"],
+        target: Posterior,
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, "batch"] | None = None,
+        remat: bool = False,
+    ) -> Float[Array, "*positions"]:
+        latent_key, time_key, noise_key = jax.random.split(key, 3)
+        shape = self.config.samples, *target.mean.shape
+        deviations = by_row(jax.random.normal, latent_key, shape, rows, 1)
+        latents = target.mean + jnp.exp(target.log_std) * deviations
+        tau = by_row(jax.random.uniform, time_key, shape[:-1], rows, 1)
+        noise = by_row(jax.random.normal, noise_key, shape, rows, 1)
+        return self.loss_at(hidden, latents, tau, noise, remat=remat).mean(0)

@@ -1,24 +1,22 @@
 """The diffusion head, with the cosine schedule and learnt variance of Nichol and Dhariwal, 2021."""
 
-import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from calm_jax._util.config import Bound, Positive
 from calm_jax.core.sharding import varying_as
-from calm_jax.core.types import Posterior
-from calm_jax.heads.denoiser import TIMES, Denoiser, DenoiserConfig, replicas
+from calm_jax.heads.denoiser import TIMES, DenoiserConfig, DenoisingHead
 
 _HALF_BIN = 1 / 255  # of the likelihood at time 0, which was made for pixels in [−1, 1]
 
@@ -87,7 +85,7 @@ def _log_bin(x: Array, mean: Array, log_variance: Array) -> Array:
     return jnp.log(jnp.maximum(upper - lower, 1e-12))
 
 
-class DiffusionHead(nnx.Module):
+class DiffusionHead(DenoisingHead):
     """A `Head` trained to predict the noise in a noised latent, and the variance of a step back.
 
     >>> config = DiffusionHeadConfig(blocks=1, sampling_steps=5)
@@ -96,12 +94,7 @@ class DiffusionHead(nnx.Module):
     (3, 5, 4)
     """
 
-    def __init__(
-        self, config: DiffusionHeadConfig, width: int, latent_size: int, *, rngs: nnx.Rngs
-    ) -> None:
-        self.config, self.latent_size = config, latent_size
-        outputs = config.outputs * latent_size
-        self.net = Denoiser(config.blocks, width, latent_size, outputs, rngs=rngs)
+    config: DiffusionHeadConfig
 
     def _predict(
         self, x: Array, at: _Step, condition: Array, remat: bool = False
@@ -128,12 +121,6 @@ class DiffusionHead(nnx.Module):
         steps = count - np.arange(count), _schedule(count), embedded
         return lax.scan(step, varying_as(noise(0), state), steps, reverse=True)[0]
 
-    def for_decoding(self, dtype: DTypeLike) -> Self:
-        """A copy that has embedded the sampler's times, which are the same for every block."""
-        head = copy.copy(self)
-        head.net = self.net.with_schedule(self.config.times, dtype)
-        return head
-
     def sample(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Float[Array, "n *positions l"]:
@@ -141,9 +128,10 @@ class DiffusionHead(nnx.Module):
         return self(hidden, lambda i: jax.random.normal(jax.random.fold_in(key, i), shape))
 
     def loss_at(
-        self, hidden: Array, latents: Array, time: Array, noise: Array, *, remat: bool = False
+        self, hidden: Array, latents: Array, tau: Array, noise: Array, *, remat: bool = False
     ) -> Array:
-        """The loss with its random draws given. The variational term trains the variance alone."""
+        """The variational term trains the variance alone."""
+        time = jnp.minimum(tau * TIMES, TIMES - 1).astype(jnp.int32)
         at = _Step(*(jnp.asarray(column)[time] for column in _schedule(TIMES)))
         x = at.signal * latents + at.spread * noise
         condition = self.net.embed(at.time[..., 0], hidden.dtype) + self.net.state_in(hidden)
@@ -153,16 +141,3 @@ class DiffusionHead(nnx.Module):
         kl = (excess - 1 + jnp.exp(-excess) + gap**2 * jnp.exp(-log_variance)) / 2
         nats = jnp.where(at.time > 0, kl, -_log_bin(latents, latents + gap, log_variance))
         return jnp.mean((predicted - noise) ** 2 + nats / math.log(2), -1)
-
-    def loss(
-        self,
-        hidden: Float[Array, "*positions width"],
-        target: Posterior,
-        key: PRNGKeyArray,
-        *,
-        rows: Int[Array, "batch"] | None = None,
-        remat: bool = False,
-    ) -> Float[Array, "*positions"]:
-        latents, tau, noise = replicas(target, key, self.config.samples, rows)
-        time = jnp.minimum(tau * TIMES, TIMES - 1).astype(jnp.int32)
-        return self.loss_at(hidden, latents, time, noise, remat=remat).mean(0)

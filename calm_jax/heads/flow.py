@@ -1,20 +1,17 @@
 """The flow-matching head: a learnt velocity carries noise to a latent vector."""
 
-import copy
 import dataclasses
-from typing import ClassVar, Literal, Self, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from calm_jax.core.sharding import varying_as
-from calm_jax.core.types import Posterior
-from calm_jax.heads.denoiser import TIMES, Denoiser, DenoiserConfig, Steps, replicas
+from calm_jax.heads.denoiser import TIMES, DenoiserConfig, DenoisingHead, Steps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +41,7 @@ def _whole_time(tau: _Times) -> _Times:
     return (tau * np.float32(TIMES)).astype(np.int32)
 
 
-class FlowHead(nnx.Module):
+class FlowHead(DenoisingHead):
     """A `Head` trained to predict z − x₀ at (1 − τ)x₀ + τz.
 
     >>> head = FlowHead(FlowHeadConfig(blocks=1), width=16, latent_size=4, rngs=nnx.Rngs(0))
@@ -52,11 +49,7 @@ class FlowHead(nnx.Module):
     (3, 5, 4)
     """
 
-    def __init__(
-        self, config: FlowHeadConfig, width: int, latent_size: int, *, rngs: nnx.Rngs
-    ) -> None:
-        self.config, self.latent_size = config, latent_size
-        self.net = Denoiser(config.blocks, width, latent_size, latent_size, rngs=rngs)
+    config: FlowHeadConfig
 
     def __call__(
         self, hidden: Float[Array, "*positions width"], noise: Float[Array, "*n_positions l"]
@@ -73,12 +66,6 @@ class FlowHead(nnx.Module):
         times = self.net.schedule(self.config.times, state.dtype)
         return lax.scan(step, varying_as(noise, state), times)[0]
 
-    def for_decoding(self, dtype: DTypeLike) -> Self:
-        """A copy that has embedded the sampler's times, which are the same for every block."""
-        head = copy.copy(self)
-        head.net = self.net.with_schedule(self.config.times, dtype)
-        return head
-
     def sample(
         self, hidden: Float[Array, "*positions width"], key: PRNGKeyArray, n: int
     ) -> Float[Array, "n *positions l"]:
@@ -87,19 +74,6 @@ class FlowHead(nnx.Module):
     def loss_at(
         self, hidden: Array, latents: Array, tau: Array, noise: Array, *, remat: bool = False
     ) -> Array:
-        """The loss with its random draws given."""
         between = (1 - tau[..., None]) * noise + tau[..., None] * latents
         velocity = self.net(between, _whole_time(tau), self.net.state_in(hidden), remat=remat)
         return jnp.mean((velocity - (latents - noise)) ** 2, -1)
-
-    def loss(
-        self,
-        hidden: Float[Array, "*positions width"],
-        target: Posterior,
-        key: PRNGKeyArray,
-        *,
-        rows: Int[Array, "batch"] | None = None,
-        remat: bool = False,
-    ) -> Float[Array, "*positions"]:
-        draws = replicas(target, key, self.config.samples, rows)
-        return self.loss_at(hidden, *draws, remat=remat).mean(0)

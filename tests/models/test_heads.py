@@ -25,6 +25,7 @@ def test_traces(name):
     if name == "flow-k4":
         whole = (time * 1000).astype(int)
     else:
+        time = (whole + 0.5) / 1000
         noise = jnp.concatenate([noise[None], trace["sample_step_noise"]]).__getitem__
 
     @jax.jit
