@@ -11,7 +11,6 @@ from calm_jax.data.tokenize import tokenize
 from calm_jax.errors import InputError
 from calm_jax.models import AnyModelConfig, AutoencoderConfig
 from calm_jax.settings.compression import Allocating, Compressing
-from calm_jax.settings.reading import Reading
 from calm_jax.text.packing import pack
 from calm_jax.text.readers import Reader
 from calm_jax.text.sources import find_sources
@@ -39,9 +38,8 @@ def read_windows(
         tokenizer.require_same(corpus.tokenizer, str(settings.model), inputs[0])
         tokens: Split | np.ndarray = corpus.train
     else:
-        tokens = _tokenized(
-            inputs, Reading.of(settings), tokenizer, _CHOICE * settings.windows * window
-        )
+        enough = _CHOICE * settings.windows * window
+        tokens = _tokenized(inputs, Reader.of(settings), tokenizer, enough)
 
     size = config.block_size
     if not isinstance(config, AutoencoderConfig):
@@ -63,10 +61,7 @@ def read_windows(
     return np.stack(rows)
 
 
-def _tokenized(
-    inputs: list[str], reading: Reading, tokenizer: Tokenizer, enough: int
-) -> np.ndarray:
-    reader = Reader(**reading.keywords())
+def _tokenized(inputs: list[str], reader: Reader, tokenizer: Tokenizer, enough: int) -> np.ndarray:
     parts, count = [np.empty(0, np.int32)], 0
     for _, part in tokenize(reader.pieces(find_sources(inputs)), tokenizer, reader.chat):
         parts.append(part.astype(np.int32))

@@ -30,7 +30,6 @@ from calm_jax.data.shards import MANIFEST, SPLITS, ShardWriter, merge_splits, to
 from calm_jax.data.tokenize import MIXED_KINDS, tokenize
 from calm_jax.errors import InputError
 from calm_jax.settings.base import called_with
-from calm_jax.settings.reading import Reading
 from calm_jax.settings.training import Preparing
 from calm_jax.text.readers import Piece, Reader
 from calm_jax.text.sources import Source, find_sources, identity, size_and_version
@@ -40,6 +39,7 @@ TOKENIZER_SAMPLE = 2**26  # characters from the start of the corpus
 HOLD_OUT_EVERY, HOLD_OUT_TOKENS = 20, 2**20
 PART_BYTES = 2**28  # of input; a file is never divided
 _MARKS = ".parts"
+_IN_REQUEST = "text_field", "encoding", "skip_broken", "prompt_field", "completion_field", "chat"
 
 
 class _Part(NamedTuple):
@@ -83,7 +83,7 @@ def prepare(settings: Preparing) -> Prepared:
         ```
     """
     folder = as_path(settings.out)
-    reader = Reader(**Reading.of(settings).keywords())
+    reader = Reader.of(settings)
     tokenizer = _given_tokenizer(settings)
     parts = _plan(settings, reader)
     vocabulary = tokenizer.fingerprint if tokenizer else settings.vocab_size
@@ -157,7 +157,7 @@ def _plan(settings: Preparing, reader: Reader) -> list[_Part]:
     ]
     if not train_sources:
         raise InputError("No file is left for training: each is under `valid` or inside `out`.")
-    options = [getattr(reader, f.name) for f in dataclasses.fields(reader) if f.init]
+    options = [getattr(reader, name) for name in _IN_REQUEST]
     limit = [settings.max_tokens, settings.shard[1]] if settings.max_tokens else []
     parts: list[_Part] = []
     for split, sources in zip(SPLITS, (train_sources, valid_sources), strict=True):

@@ -25,7 +25,6 @@ from calm_jax.models import BaseAutoencoder, Calm, Model
 from calm_jax.models.base import computes_in
 from calm_jax.settings.base import Help, called_with
 from calm_jax.settings.evaluation import Evaluating, Metric
-from calm_jax.settings.reading import Reading
 from calm_jax.text.excerpt import Extent, Text
 from calm_jax.text.readers import Reader
 from calm_jax.text.tokenizer import Tokenizer
@@ -121,7 +120,7 @@ def _protocol(call: _Call, metric: Metric) -> EvalSettings:
 
 def _read(call: _Call, extent: Extent) -> Text:
     names = [os.fspath(name) for name in several(call.data)]
-    reader = Reader(**Reading.of(call).keywords())
+    reader = Reader.of(call)
     text = evaluation_text(names, call.tokenizer, "the model", reader, extent)
     if text.split == "train":
         warn(f"{names[0]} has no validation split, so these scores are on its training text.")

@@ -2,7 +2,7 @@
 
 import codecs
 import collections
-import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from typing import NamedTuple, TextIO
 from calm_jax._util.progress import warn
 from calm_jax._util.types import Json
 from calm_jax.errors import InputError
+from calm_jax.settings.reading import Reading
 from calm_jax.text import tfds
 from calm_jax.text.cells import listed
 from calm_jax.text.csv_records import CsvTable
@@ -44,28 +45,22 @@ class _Document(NamedTuple):
     prompt: str | None = None
 
 
-@dataclasses.dataclass
-class Reader:
+class Reader(Reading):
     """Reads files as documents: a text file is one, and so is each record of the other formats.
 
     A record with a prompt and a completion is a pair, whose text is the completion.
     """
 
-    text_field: str | None = None
-    encoding: str = "utf-8"
-    skip_broken: bool = False
-    prompt_field: str | None = None
-    completion_field: str | None = None
-    chat: bool = False  # prompts are users' messages
-    skipped: collections.Counter[str] = dataclasses.field(
-        default_factory=collections.Counter, init=False
-    )
-
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.text_field and self._names_pair:
             raise InputError("`text_field` is for plain text. A pair's is `completion_field`.")
         check_encoding(self.encoding)
-        self.encoding = codecs.lookup(self.encoding).name
+        object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+
+    @functools.cached_property
+    def skipped(self) -> collections.Counter[str]:
+        return collections.Counter()
 
     def report_skipped(self) -> None:
         for why, count in self.skipped.items():
