@@ -1,4 +1,4 @@
-"""`allocate_bits`"""
+"""Chooses the bits of a stored model's cache, and writes them to a file."""
 
 import jax
 import numpy as np

@@ -68,7 +68,7 @@ def sample_batch_lazily(
     temperature: float,
     candidates: int,
     block_size: int,
-    choose: Choose = by_counts,
+    choose: Choose,
 ) -> Sample:
     """`batch_with` on blocks, decoding a candidate only while another agrees with it."""
     draw_key, pick_key = jax.random.split(key)

@@ -56,10 +56,10 @@ class Operation(Generic[Name]):
         """Of those that are written for `device`, whether or not it would pass its trial."""
         return self._named(candidate(self.name, device, **facts))
 
-    def available(self, device: jax.Device | None = None, **facts: Unpack[Facts]) -> list[Name]:
-        """Those that run on `device`, the best last."""
+    def available(self, **facts: Unpack[Facts]) -> list[Name]:
+        """Those that run here, the best last."""
         plain = [name for name in self.implementations if name in ("reference", "xla")]
-        return list(dict.fromkeys([*plain, self.best(device, **facts)]))
+        return list(dict.fromkeys([*plain, self.best(**facts)]))
 
     def choose(self, asked: str | None = None, **facts: Unpack[Facts]) -> Name:
         """An accelerator's kernel is used only once it has passed its trial with these `facts`."""

@@ -70,8 +70,9 @@ def check(operation: str, trial: Trial, implementation: str, facts: Facts) -> Ch
     job = functools.partial(measure, trial, implementation, facts)
     error = speedup = seconds = fault = None
     try:
-        if _is_rehearsed(implementation):
-            _require_harmless(job)
+        harm = rehearsal.harm_of(job) if _is_rehearsed(implementation) else None
+        if harm:
+            raise RuntimeError(f"it {harm}")
         error, speedup, seconds = _outside_any_trace(job)
     except Exception as failure:  # a compiler can raise anything
         cause = " ".join(f"{type(failure).__name__}: {failure}".split())[:200]
@@ -113,12 +114,6 @@ def forget() -> None:
 def _is_rehearsed(implementation: str) -> bool:
     """A TPU admits only one process."""
     return implementation in ("gpu", "graph") and jax.default_backend() == "gpu"
-
-
-def _require_harmless(job: Callable[[], object]) -> None:
-    harm = rehearsal.harm_of(job)
-    if harm:
-        raise RuntimeError(f"it {harm}")
 
 
 def _tolerance(facts: Facts) -> float:

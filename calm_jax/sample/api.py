@@ -1,7 +1,7 @@
 """`draw_bank`"""
 
 from calm_jax._util.progress import warn
-from calm_jax.answers.banks.writer import begun_with
+from calm_jax.answers.banks.writer import begun_in
 from calm_jax.sample.bank import BankJob, DrawnBank
 from calm_jax.settings.banks import Drawing
 from calm_jax.settings.base import called_with
@@ -43,7 +43,7 @@ def _from_server(job: BankJob) -> DrawnBank:
     try:
         return fill_from_server(job)
     except NoSuchRoute:
-        if job.chat or begun_with(job.out):
+        if job.chat or begun_in(job.out):
             raise
     warn("The server does not continue plain text, so each prompt is put to it with `chat`.")
     return fill_from_server(BankJob.open(job.settings, as_chat=True))

@@ -40,7 +40,7 @@ def supported():
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
     """This build is also where the compiler's warnings are errors."""
-    flags = *build.STRICT, "-fsanitize=address", "-O1", "-g1"
+    flags = "-Wall", "-Wextra", "-Werror", "-fsanitize=address", "-O1", "-g1"
     build.build(folder := tmp_path_factory.mktemp("sanitized"), supported(), flags)
     compiler = os.environ.get("CXX", "c++")
     runtime = (

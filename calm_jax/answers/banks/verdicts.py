@@ -36,7 +36,7 @@ class RowGrader:
             return given, verdict, 0
         if "text" not in row and given is None:
             return None, verdict, 0
-        kind = _grader_of(row)
+        kind = label(row.get("grader")).lower() or "auto"
         is_bare = given and is_expression(given) and "####" not in given
         stated = rf"\boxed{{{given}}}" if is_bare else given
         try:
@@ -54,10 +54,6 @@ class RowGrader:
         elif given and text and given.casefold() not in text.casefold():
             self.unfounded += not grade(text, gold, kind).correct
         return read or "", correct, _doubts(read, correct, text, gold) if read else 0
-
-
-def _grader_of(row: Row) -> str:
-    return label(row.get("grader")).lower() or "auto"
 
 
 def _doubts(answer: str, correct: bool, text: str, gold: Gold) -> int:

@@ -105,13 +105,8 @@ def _recorded(path: Path) -> JsonObject:
     return record.read(path.parent) if record.is_in(path.parent) else {}
 
 
-def begun_with(out: PathLike) -> JsonObject | None:
-    """The settings of the bank at `out`, if it has rows and they are on record."""
-    return begun_in(out).get("settings")
-
-
 def begun_in(out: PathLike) -> JsonObject:
-    """Likewise its whole record."""
+    """The record of the bank at `out`, with its settings. It is empty unless the bank has rows."""
     path = bank_path(out)
     record = _record(path)
     if not record.is_in(path.parent) or next(_stored_rows(path), None) is None:

@@ -88,15 +88,13 @@ def decide(difference: Estimate, tolerance: float) -> str:
     return "equivalent" if within else "undecided"
 
 
-def geometric_mean(
-    first: ArrayLike, second: ArrayLike, groups: ArrayLike | None = None, *, seed: int = 0
-) -> Estimate:
+def geometric_mean(first: ArrayLike, second: ArrayLike, groups: ArrayLike | None) -> Estimate:
     """The geometric mean of two averages, with the bootstrap of `average` carried out by draws."""
     first, second = _rates(first), _rates(second)
     sizes, *sums = _by_group(groups, first, second)
     kinds, counts = np.unique(np.c_[sizes, *sums] / sizes.mean(), axis=0, return_counts=True)
     kinds, counts = np.r_[kinds, [[1, 0, 0], [1, 1, 1]]], np.r_[counts, 0.5, 0.5]
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     shape = _DRAWS_AT_ONCE, len(counts)
     draws = [rng.standard_gamma(counts, shape) @ kinds for _ in range(_DRAWS // _DRAWS_AT_ONCE)]
     size, a, b = np.concatenate(draws).T

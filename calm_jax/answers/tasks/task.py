@@ -40,12 +40,11 @@ class Task:
     style: str
     grader: str | None  # in place of each question's own
 
-    # Stored studies may be named after the repr, which these are no part of.
-    template: str | None = dataclasses.field(default=None, repr=False)
-    own_stop: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-    for_chat: bool = dataclasses.field(default=False, repr=False)
-    asks_for_form: bool = dataclasses.field(default=False, repr=False)  # of the answer
-    left_out: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # ids, for their golds
+    template: str | None = None
+    own_stop: tuple[str, ...] = ()
+    for_chat: bool = False
+    asks_for_form: bool = False  # of the answer
+    left_out: tuple[str, ...] = ()  # ids, for their golds
 
     def prompt(self, question: Question) -> str:
         shots = "".join(f"{self._ask(shot)}{self.completion(shot)}\n\n" for shot in self.examples)

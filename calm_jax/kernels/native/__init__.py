@@ -1,3 +1,1 @@
 """What the C++ kernels share: their build, their threads, and their way into XLA."""
-
-__all__: list[str] = []

@@ -19,7 +19,6 @@ VARIANTS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512vnni"],
 }
-STRICT = ["-Wall", "-Wextra", "-Werror"]  # for development, since a newer compiler may warn of more
 
 _FLAGS = [
     *["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-pthread", "-fvisibility=hidden"],

@@ -37,8 +37,6 @@ class Unit(Protocol):
     def sum_before(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
         """The sum of `function(*lines)` over the earlier units of this run."""
 
-    def count_ones(self, words: Array) -> Array: ...
-
 
 class Code(Protocol):
     """A pytree of arrays of [rows, outputs]."""

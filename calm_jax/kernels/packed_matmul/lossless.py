@@ -89,8 +89,9 @@ class LosslessCode:
         k, planes = unit.k, [unit.line(plane, 1) for plane in self.planes]
         low, middle, high = (unit.spread(plane) >> k & 1 for plane in planes)
         code = low + 2 * middle + 4 * high
-        earlier = unit.sum_before(lambda *lines: unit.count_ones(_escaped(*lines)), self.planes)
-        rank = unit.spread(earlier) + unit.count_ones(unit.spread(_escaped(*planes)) << (31 - k))
+        earlier = unit.sum_before(lambda *rows: lax.population_count(_escaped(*rows)), self.planes)
+        rank = unit.spread(earlier)
+        rank += lax.population_count(unit.spread(_escaped(*planes)) << (31 - k))
         slot = unit.spread(unit.line(self.escapes, RUN)) >> (4 * (rank - 1) & 31) & 15
         base = unit.spread(unit.line(self.bases, self.shape[0] // UNIT))
         slot = jnp.where(rank <= SLOTS, slot, 0)

@@ -51,9 +51,6 @@ class _Run:
         terms = (function(*(self._line(a, 1, p) for a in arrays)) for p in range(self._place))
         return sum(terms, self.line(arrays[0], 1) * 0)
 
-    def count_ones(self, words: Array) -> Array:
-        return lax.population_count(words)
-
     def _unit(self, place: int) -> Array:
         return self._index * RUN + place
 

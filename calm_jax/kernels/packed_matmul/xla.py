@@ -41,9 +41,6 @@ class _Units:
     def sum_before(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
         return self.line(sums_before(function(*arrays)), 1)
 
-    def count_ones(self, words: Array) -> Array:
-        return lax.population_count(words)
-
 
 def expand(code: Code) -> Float[Array, "inputs outputs"]:
     """The whole matrix, in float32."""
