@@ -15,6 +15,7 @@ from calm_jax.decode.signals import Observer
 from calm_jax.decode.transcript import Output, Transcript
 from calm_jax.errors import InputError
 from calm_jax.models import BaseAutoencoder, LanguageModel, Model
+from calm_jax.models.decoding import without_padding_rows
 from calm_jax.text.thinking import MARKS, opened_by, reply_start
 from calm_jax.text.tokenizer import Tokenizer
 
@@ -86,13 +87,13 @@ class Prompts:
             self.encoded.append(EncodedPrompt(ids, blocks, repeats[tuple(ids)]))
             repeats[tuple(ids)] += 1
 
-        self.model = observer.sampler.equip(model, tokenizer)
+        known_tokens = tokenizer.rows_needed(model.block_size)
+        self.model = observer.sampler.equip(without_padding_rows(model, known_tokens), tokenizer)
         self.tokenizer = tokenizer
         self.ending = ending
         self.max_new_tokens = ending.max_new_tokens
         self.new_blocks = math.ceil(ending.max_new_tokens / model.block_size)
         ends = tokenizer.ids_containing(ending.stop) if ending.stops_early else ()
-        known_tokens = tokenizer.rows_needed(model.block_size)
         filler = tokenizer.filler(model.packing) if model.block_size > 1 else None
         self.rules = LoopRules(observer, (*tokenizer.stops, *ends), known_tokens, filler)
 

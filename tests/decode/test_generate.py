@@ -192,3 +192,12 @@ def test_rows_that_the_tokenizer_lacks_are_never_drawn(tokenizer, settings):
     prompts = [words(i) for i in range(5, 13)]
     result = generate(model, tokenizer, prompts, max_new_tokens=8, **settings)
     assert max(max(output.tokens, default=0) for output in result.outputs) < tokenizer.vocab_size
+
+
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_calm_decodes_no_row_that_the_tokenizer_lacks(tokenizer, temperature):
+    model = random_calm(vocab_size=8 * tokenizer.vocab_size)
+    prompts = [words(i) for i in range(5, 13)]
+    result = generate(model, tokenizer, prompts, max_new_tokens=8, temperature=temperature)
+    assert max(max(output.tokens) for output in result.outputs) < tokenizer.vocab_size
+    assert len(model.autoencoder.embedding.weight.materialize()) == 8 * tokenizer.vocab_size
