@@ -131,7 +131,7 @@ def test_a_templates_arguments_and_its_date(draw, tmp_path):
         return ids
 
     with mock.patch.object(Tokenizer, "encode_chat", recording):
-        with mock.patch("calm_jax.sample.api.datetime") as clock:
+        with mock.patch("calm_jax.sample.bank.datetime") as clock:
             clock.date.today.return_value = datetime.date(1999, 1, 1)
             draw(model, *options)
         draw(model, *options, "--attempts", 2)
