@@ -1,6 +1,7 @@
 """An extension for Griffe that shows what only a running Python sees.
 
-Those are the keywords that `called_with` gives a function, and the fields of a `result`.
+Those are the public names, the keywords that `called_with` gives a function, and the fields of a
+`result`.
 """
 
 import dataclasses
@@ -11,6 +12,10 @@ import griffe
 
 
 class Declared(griffe.Extension):
+    def on_module_members(self, *, mod: griffe.Module, **_: object) -> None:
+        if mod.path == "calm_jax":
+            mod.exports = list(griffe.dynamic_import(mod.path).__all__)
+
     def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
         if not _has_decorator(func, "called_with"):
             return

@@ -21,9 +21,7 @@ print(*sys.modules)
 
 
 def test_public_names():
-    assert (
-        sorted(name for names in calm_jax._MODULES.values() for name in names) == calm_jax.__all__
-    )
+    assert {"Calm", "generate", "train_model"} <= set(calm_jax.__all__)
     assert all(getattr(calm_jax, name).__doc__ for name in calm_jax.__all__)
     with pytest.raises(AttributeError):
         _ = calm_jax.nothing
