@@ -3,17 +3,20 @@
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 from typer import Option
 
+import calm_jax
 from calm_jax._util.allocator import reuse_freed_memory
 from calm_jax.cli import bench_learning, options
 from calm_jax.cli import bench_tables as tables
 from calm_jax.cli.flags import with_flags
 from calm_jax.cli.output import report
 from calm_jax.settings import bench
+from calm_jax.settings.base import Settings
 
 _EVERY = [
     "energy-loss",
@@ -28,6 +31,17 @@ _EVERY = [
 app = typer.Typer(help="Time a part of calm-jax on this machine.", no_args_is_help=True)
 
 
+def _add(name: str, group: type[Settings], describe: Callable[..., str]) -> None:
+    """The command for `run_benchmark(name)`. Its help is the docstring of its settings."""
+
+    def command(settings: Settings, as_json: options.Json = False) -> None:
+        timed = calm_jax.run_benchmark(name, **settings.keywords())
+        report(timed, describe(timed), as_json)
+
+    command.__annotations__["settings"] = group  # from which the flags come
+    app.command(name, help=group.__doc__)(with_flags(command))
+
+
 @app.command("train")
 @with_flags
 def train(settings: bench.TrainingBench, as_json: options.Json = False) -> None:
@@ -39,26 +53,8 @@ def train(settings: bench.TrainingBench, as_json: options.Json = False) -> None:
     report(timed, tables.training(timed), as_json)
 
 
-@app.command("generate")
-@with_flags
-def generate(settings: bench.GenerationBench, as_json: options.Json = False) -> None:
-    """Generation with each model against the first. The first of each list stays as others vary."""
-    from calm_jax.bench.inference import bench_generation
-
-    timed = bench_generation(**settings.keywords())
-    report(timed, tables.generation(timed), as_json)
-
-
-@app.command("eval")
-@with_flags
-def evaluate(settings: bench.EvaluationBench, as_json: options.Json = False) -> None:
-    """BrierLM on one batch of windows, with each model against the first."""
-    from calm_jax.bench.inference import bench_evaluation
-
-    timed = bench_evaluation(**settings.keywords())
-    report(timed, tables.evaluation(timed), as_json)
-
-
+_add("generate", bench.GenerationBench, tables.generation)
+_add("eval", bench.EvaluationBench, tables.evaluation)
 app.command("learning")(bench_learning.command)
 
 
@@ -79,44 +75,10 @@ def device(
     raise typer.Exit(1 if found.failed else 0)
 
 
-@app.command("weights")
-@with_flags
-def weights(settings: bench.WeightsBench, as_json: options.Json = False) -> None:
-    """Generation's speed and memory with each model's weights, against the first."""
-    from calm_jax.bench.weights import bench_weights
-
-    timed = bench_weights(**settings.keywords())
-    report(timed, tables.weights(timed), as_json)
-
-
-@app.command("energy-loss")
-@with_flags
-def energy_loss(settings: bench.EnergyLossBench, as_json: options.Json = False) -> None:
-    """The energy loss and its gradient, noise included, against the plain form."""
-    from calm_jax.bench.energy_loss import bench_energy_loss
-
-    timed = bench_energy_loss(**settings.keywords())
-    report(timed, tables.energy_loss(timed), as_json)
-
-
-@app.command("attention")
-@with_flags
-def attention(settings: bench.AttentionBench, as_json: options.Json = False) -> None:
-    """One layer's attention for one new token, in each format, against dense attention."""
-    from calm_jax.bench.attention import bench_attention
-
-    timed = bench_attention(**settings.keywords())
-    report(timed, tables.attention(timed), as_json)
-
-
-@app.command("kernels")
-@with_flags
-def kernels(settings: bench.KernelsBench, as_json: options.Json = False) -> None:
-    """The vocabulary's reductions, packed products and causal attention, against plain forms."""
-    from calm_jax.bench.kernels import bench_kernels
-
-    timed = bench_kernels(**settings.keywords())
-    report(timed, tables.kernels(timed), as_json)
+_add("weights", bench.WeightsBench, tables.weights)
+_add("energy-loss", bench.EnergyLossBench, tables.energy_loss)
+_add("attention", bench.AttentionBench, tables.attention)
+_add("kernels", bench.KernelsBench, tables.kernels)
 
 
 @app.command("all")

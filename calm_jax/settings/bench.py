@@ -36,6 +36,8 @@ def _numbers(text: str) -> Help:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnergyLossBench(Settings):
+    """The energy loss and its gradient, noise included, against the plain form."""
+
     positions: Annotated[Count, Help("Blocks in a batch.", "P")] = 2048
     samples: Annotated[_Several, Help("The head's draws at each position.", "N")] = 8
     targets: Annotated[Count, Help("The posterior's draws at each position.", "M")] = 100
@@ -46,6 +48,8 @@ class EnergyLossBench(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionBench(Settings):
+    """One layer's attention for one new token, in each format, against dense attention."""
+
     lengths: Annotated[_Numbers, _numbers("Positions. By default 1024, 2048 … 32768.")] = ()
     kv: Annotated[
         str | Sequence[str],
@@ -62,6 +66,8 @@ class AttentionBench(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KernelsBench(Settings):
+    """The vocabulary's reductions, packed products and causal attention, against plain forms."""
+
     rows: Annotated[Count | None, Help("Tokens: 512 on a CPU, and 8192 elsewhere.", "N")] = None
     width: Annotated[
         int | None,
@@ -92,6 +98,8 @@ class TrainingBench(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationBench(Settings):
+    """Generation with each model against the first. The first of each list stays as others vary."""
+
     models: _Models
     batch_size: Annotated[_Numbers, _numbers("By default 1.")] = ()
     context: Annotated[_Numbers, _numbers("Tokens in a prompt. By default 128.")] = ()
@@ -116,6 +124,8 @@ class GenerationBench(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluationBench(Settings):
+    """BrierLM on one batch of windows, with each model against the first."""
+
     models: _Models
     window: Annotated[_Several, Help("Tokens in a window.", "TOKENS")] = 2048
     samples: Samples = 2
@@ -128,6 +138,8 @@ class EvaluationBench(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightsBench(Settings):
+    """Generation's speed and memory with each model's weights, against the first."""
+
     models: Annotated[
         Sequence[str],
         Help("A model, and then its compressed forms.", "MODEL...", repeats=True, is_argument=True),
