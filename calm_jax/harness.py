@@ -36,9 +36,8 @@ _SHORTEST = 32  # tokens, to which a request is padded
 _CUTS = "top_k", "top_p", "min_p"
 # Settings of other engines, at the values at which they do nothing.
 _NEUTRAL = {
-    **dict.fromkeys(("num_beams", "num_return_sequences", "n", "typical_p"), 1),
-    **dict.fromkeys(("repetition_penalty", "length_penalty"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beams", "num_return_sequences", "n", "typical_p", "length_penalty"), 1),
+    **dict.fromkeys(("frequency_penalty", "no_repeat_ngram_size"), 0),
 }
 
 

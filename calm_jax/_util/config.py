@@ -7,7 +7,7 @@ import math
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from calm_jax._util.types import Json, JsonObject
@@ -137,12 +137,18 @@ def from_dict(cls: type[AnyConfig], raw: Json, path: str = "") -> AnyConfig:
         if key == "kind" and cls.kind:
             continue
         if key not in fields:
-            raise unknown_key(f"{path}{key}", (path + name for name in flatten(_defaults(cls))))
+            raise unknown_key(f"{path}{key}", (path + name for name in flatten(cls().to_dict())))
         values[key] = _parse(fields[key], value, f"{path}{key}")
     try:
         return cls(**values)
     except InputError as error:
         raise InputError(f"In {path.rstrip('.') or 'the config'}: {error}") from None
+
+
+def require_known(keys: Iterable[object], known: Collection[str]) -> None:
+    unknown = [key for key in keys if key not in known]
+    if unknown:
+        raise unknown_key(str(unknown[0]), known)
 
 
 def unknown_key(key: str, known: Iterable[str]) -> InputError:
@@ -169,10 +175,6 @@ def flatten(tree: Mapping[str, Json], path: str = "") -> JsonObject:
         nested = isinstance(value, Mapping)
         flat.update(flatten(value, f"{path}{key}.") if nested else {f"{path}{key}": value})
     return flat
-
-
-def _defaults(cls: type[Config]) -> JsonObject:
-    return cls().to_dict()
 
 
 def _parse(field: Field, value: Json, key: str) -> object:

@@ -260,7 +260,7 @@ def _shard_of(asked: Task, whole: Task, shard: tuple[int, int]) -> list[Question
 
 
 def stored_rows(out: Path) -> Iterator[Row]:
-    """Of a bank that `BankJob.fill` has opened, and so found whole."""
+    """Of a bank that is known to be whole, as one is that `BankJob.fill` has opened."""
     with open(out, "rb") as file:
         yield from (json.loads(line) for line in file if not line.isspace())
 

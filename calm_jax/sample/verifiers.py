@@ -14,7 +14,8 @@ def open_verifier(
     """A function or its FILE.py:NAME or module:NAME; or a token model, which alone needs JAX."""
     if callable(given):
         return function_verifier(given)
-    if names_function(name := os.fspath(given)):
+    name = os.fspath(given)
+    if names_function(name):
         return function_verifier(open_function(name))
     from calm_jax.sample.judge import Judge
 

@@ -1,7 +1,7 @@
 """What each benchmark times."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 from calm_jax._util.config import Bound, Count
@@ -84,10 +84,7 @@ class TrainingBench(Settings):
     config: Annotated[
         str, Help("A YAML file, or a preset such as tiny-calm or calm-m.", is_argument=True)
     ]
-    overrides: Annotated[
-        Mapping[str, object] | Sequence[str],
-        Help("Changes to the config.", "[KEY=VALUE]...", repeats=True, is_argument=True),
-    ] = ()
+    overrides: common.ConfigOverrides = ()
     batch_size: Annotated[
         int | None, Help("By default 1 window for each CPU, and 4 for each accelerator.", "N")
     ] = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, Union
 
 from calm_jax._util.config import Natural
+from calm_jax._util.overrides import Overrides
 from calm_jax._util.types import PathLike
 from calm_jax.settings import readers
 from calm_jax.settings.base import Help
@@ -50,7 +51,10 @@ Shard = Annotated[
     tuple[int, int], Help("This worker's part, as worker I of N.", "I/N", read=readers.shard)
 ]
 Overwrite = Annotated[bool, Help("Replace a named file even if calm-jax did not write it.")]
-SkipBroken = Annotated[bool, Help("Skip and count the records that cannot be read.")]
+ConfigOverrides = Annotated[
+    Overrides,
+    Help("Changes to the config, by their keys.", "[KEY=VALUE]...", repeats=True, is_argument=True),
+]
 ModelName = Annotated[
     PathLike,
     Help(

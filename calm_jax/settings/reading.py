@@ -20,4 +20,4 @@ class Reading(Settings):
     ] = None
     chat: common.Chat = False
     encoding: common.Encoding = "utf-8"
-    skip_broken: common.SkipBroken = False
+    skip_broken: Annotated[bool, Help("Skip and count the records that cannot be read.")] = False

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Union
 
 from calm_jax._util.config import Bound, Count, Natural
-from calm_jax._util.overrides import Overrides
 from calm_jax._util.types import PathLike
 from calm_jax.settings import common
 from calm_jax.settings.base import Help, Settings
@@ -17,10 +16,6 @@ if TYPE_CHECKING:
 
 _Paths = PathLike | Sequence[PathLike]
 _Out = Annotated[PathLike, Help("The folder to write.", "DIR")]
-_Overrides = Annotated[
-    Overrides,
-    Help("Changes to the config, by their keys.", "[KEY=VALUE]...", repeats=True, is_argument=True),
-]
 
 
 def _large_number(text: str) -> int:
@@ -89,7 +84,7 @@ class Training(Settings):
     ]
     out: Annotated[PathLike, Help("The run's folder. An existing run resumes.", "RUN")]
     _: dataclasses.KW_ONLY
-    overrides: _Overrides = ()
+    overrides: common.ConfigOverrides = ()
     autoencoder: Annotated[
         PathLike | None, Help("The frozen autoencoder of a CALM model.", "MODEL")
     ] = None
@@ -146,7 +141,7 @@ class Planning(CacheUse):
         Help("A preset or a YAML file, or a model if only its cache is sized.", is_argument=True),
     ]
     _: dataclasses.KW_ONLY
-    overrides: _Overrides = ()
+    overrides: common.ConfigOverrides = ()
     topology: Annotated[str, Help("Such as v5p-128, 2xv6e-64 (two slices) or h100-8.")] = "v5e-256"
     chip: Annotated[
         str | None, Help("For the topology chip-N: its figures, such as 362,48.", "TFLOPS,GIB")

@@ -3,7 +3,7 @@
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from calm_jax._store.manifests import Manifest
 from calm_jax._store.storage import make_folder, write_atomically
@@ -66,9 +66,9 @@ def write_banks(
     return selector
 
 
-def read_rows(bank: Path) -> Iterator[Row]:
-    with bank.open("rb") as lines:
-        yield from map(json.loads, lines)
+def score_bank(bank: Path, settings: ScoreSettings) -> Figures:
+    [(name, attempts)] = read_banks([bank]).systems.items()
+    return Figures(name, attempts, settings)
 
 
 def stamped(rows: Iterable[Row], peak_bytes: int) -> list[Row]:
@@ -77,8 +77,7 @@ def stamped(rows: Iterable[Row], peak_bytes: int) -> list[Row]:
 
 def _best(selectors: Sequence[str], bank: Path) -> str:
     """Of equals, the first listed."""
-    [(name, attempts)] = read_banks([bank]).systems.items()
-    delivered = Figures(name, attempts, ScoreSettings(k=[1])).tree["delivered_from_all"]
+    delivered = score_bank(bank, ScoreSettings(k=[1])).tree["delivered_from_all"]
     return max(selectors, key=lambda one: delivered[one].value if one in delivered else -1)
 
 

@@ -1,6 +1,5 @@
 """A language model as an `Engine`, with its memory measured."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
@@ -14,6 +13,7 @@ from calm_jax.core.trees import HOST_MEMORY
 from calm_jax.decode.tree import Tree, room_to_finish
 from calm_jax.models import LanguageModel
 from calm_jax.models.base import cache_shape
+from calm_jax.plan.memory import bytes_on_a_device
 from calm_jax.sample.drawing import Decoding, measured
 from calm_jax.sample.judge import Judge
 from calm_jax.study.question import Replies
@@ -22,7 +22,7 @@ from calm_jax.text.tokenizer import Tokenizer
 
 def _on_a_device(tree: PyTree) -> int:
     arrays = [x for x in jax.tree.leaves(tree) if x.sharding.memory_kind != HOST_MEMORY]
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+    return bytes_on_a_device(arrays)
 
 
 def _temporaries(program: jax.stages.Compiled) -> int:

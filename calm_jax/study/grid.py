@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from calm_jax._util.config import from_dict, unknown_key
+from calm_jax._util.config import from_dict, require_known
 from calm_jax._util.overrides import Overrides, assign, read_overrides, values_of
 from calm_jax._util.paths import Path, absolute, as_path, is_file
 from calm_jax._util.types import Json, JsonObject
@@ -61,7 +61,7 @@ def read_study(name: str, *overrides: Overrides) -> Study:
     raw = _read(name)
     for key, value in read_overrides(*overrides, example="attempts=4").items():
         assign(raw, key, value)
-    _require_known(raw, [*_KEYS, "cases"])
+    require_known(raw, [*_KEYS, "cases"])
     budgets = dict(_budgets(raw))
     cells: list[Cell] = []
     for label, keys in budgets.items():
@@ -78,12 +78,6 @@ def _read(name: str) -> JsonObject:
         for case, keys in raw["cases"].items():
             raw["cases"][case] = _with_paths(path, keys) if isinstance(keys, dict) else keys
     return raw
-
-
-def _require_known(raw: JsonObject, known: list[str]) -> None:
-    unknown = [key for key in raw if key not in known]
-    if unknown:
-        raise unknown_key(str(unknown[0]), known)
 
 
 def _budgets(raw: JsonObject) -> Iterator[tuple[str, JsonObject]]:
@@ -111,7 +105,7 @@ def _cases(raw: JsonObject) -> dict[str, JsonObject]:
     for case, changes in cases.items():
         if not isinstance(changes, dict):
             raise InputError(f"cases.{case} holds keys, as in `{case}: {{memory: 1GiB}}`.")
-        _require_known(changes, _KEYS)
+        require_known(changes, _KEYS)
         shared = [key for key in changes if key in _COMMON]
         if shared:
             raise InputError(

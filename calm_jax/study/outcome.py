@@ -10,18 +10,12 @@ import numpy as np
 from calm_jax._util.paths import Path
 from calm_jax._util.types import JsonObject
 from calm_jax.answers.banks.columns import DEADLINE
-from calm_jax.answers.banks.reader import read_banks
 from calm_jax.answers.stats.figures import Figures, ScoreSettings
 from calm_jax.answers.stats.intervals import Estimate
-from calm_jax.sample.bank import FALLBACK_SHARE
-from calm_jax.study.cell import BANK, TUNING_BANK, read_rows
+from calm_jax.sample.bank import FALLBACK_SHARE, stored_rows
+from calm_jax.study.cell import BANK, TUNING_BANK, score_bank
 from calm_jax.study.run import StudyFolder
 from calm_jax.study.settings import Cell
-
-
-def _score(bank: Path, settings: ScoreSettings) -> Figures:
-    [(name, attempts)] = read_banks([bank]).systems.items()
-    return Figures(name, attempts, settings)
 
 
 class Shortfalls(NamedTuple):
@@ -34,7 +28,7 @@ class Shortfalls(NamedTuple):
     @classmethod
     def read(cls, bank: Path) -> Self:
         table = []
-        for row in read_rows(bank):
+        for row in stored_rows(bank):
             is_cut_off = row["stop_reason"] == "length"
             is_unread = row["answer"] is None and row["stop_reason"] not in ("length", DEADLINE)
             table.append([is_cut_off, is_unread, row.get(FALLBACK_SHARE, 0)])
@@ -58,9 +52,9 @@ class Outcome:
         folder, record = study.folder(cell), study.record(cell)
         if record["status"] != "done":
             return cls(number, cell, folder, record)
-        rates = _score(folder / TUNING_BANK, ScoreSettings(k=[1])).tree["delivered_from_all"]
+        rates = score_bank(folder / TUNING_BANK, ScoreSettings(k=[1])).tree["delivered_from_all"]
         tuning = rates.get(record["selector"], rates["first"]).value
-        figures = _score(folder / BANK, ScoreSettings(tolerance=cell.settings.tolerance))
+        figures = score_bank(folder / BANK, ScoreSettings(tolerance=cell.settings.tolerance))
         return cls(number, cell, folder, record, figures, tuning, Shortfalls.read(folder / BANK))
 
     @property
@@ -79,7 +73,7 @@ class Outcome:
         """The questions at which under half of the first batch ended in time."""
         slots = self.record["slots"]
         ended = collections.Counter[str]()
-        for row in read_rows(self.folder / BANK):
+        for row in stored_rows(self.folder / BANK):
             ended[row["question_id"]] += row["attempt"] < slots and row["stop_reason"] != DEADLINE
         return {question for question, count in ended.items() if 2 * count < slots}
 

@@ -18,8 +18,9 @@ from calm_jax.answers.report.page import draw_at_k, render
 from calm_jax.answers.report.summary import TextTable, show_number, show_rate, system_tables
 from calm_jax.answers.stats.scoring import with_intervals
 from calm_jax.cache.size import show_bytes
+from calm_jax.sample.bank import stored_rows
 from calm_jax.study.causes import CAUSES
-from calm_jax.study.cell import BANK, read_rows
+from calm_jax.study.cell import BANK
 from calm_jax.study.contests import Effect
 from calm_jax.study.forecast import Forecast
 from calm_jax.study.outcome import Outcome
@@ -246,7 +247,7 @@ def _causes(budget: Standing) -> TextTable:
 def _returned(outcome: Outcome) -> dict[str, Row]:
     """For each question, the row likeliest to be returned."""
     likeliest: dict[str, Row] = {}
-    for row in read_rows(outcome.folder / BANK):
+    for row in stored_rows(outcome.folder / BANK):
         if row["returned"] > likeliest.setdefault(row["question_id"], row)["returned"]:
             likeliest[row["question_id"]] = row
     return likeliest

@@ -4,7 +4,8 @@ import collections
 
 from calm_jax._util.paths import Path
 from calm_jax._util.types import JsonObject
-from calm_jax.study.cell import BANK, TUNING_BANK, read_rows, rules_of, stamped, write_banks
+from calm_jax.sample.bank import stored_rows
+from calm_jax.study.cell import BANK, TUNING_BANK, rules_of, stamped, write_banks
 from calm_jax.study.fitting import PROBES, SHARE_OF_DEADLINE, seconds_for_half
 from calm_jax.study.question import CellRules, QuestionRun
 from calm_jax.study.settings import Cell
@@ -14,7 +15,7 @@ from calm_jax.text.columns import Row
 def _by_question(*banks: Path) -> dict[str, list[Row]]:
     found = collections.defaultdict(list)
     for bank in banks:
-        for row in read_rows(bank):
+        for row in stored_rows(bank):
             found[row["question_id"]].append(row)
     return found
 

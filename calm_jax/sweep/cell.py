@@ -11,7 +11,7 @@ from calm_jax._util.yaml_files import read_yaml
 from calm_jax.errors import InputError
 from calm_jax.experiments.grid import Labels
 from calm_jax.experiments.store import folder_name, identity_digest
-from calm_jax.models import AnyModelConfig, AutoencoderConfig, CalmConfig
+from calm_jax.models import AutoencoderConfig, CalmConfig
 from calm_jax.settings.base import Settings
 from calm_jax.train.config import (
     TrainConfig,
@@ -20,7 +20,7 @@ from calm_jax.train.config import (
     load_config,
     preset_of,
 )
-from calm_jax.train.tasks import TASKS
+from calm_jax.train.tasks import task_for
 
 BOTH = "both."  # marks a key as being for a model and for its autoencoder
 
@@ -107,7 +107,7 @@ def make_cell(
     elif not varies_config and any(_route(key)[0] == {"autoencoder"} for key in changes):
         raise InputError("This sweep has no autoencoder to train, so it takes no autoencoder.KEY.")
     for window in config.data.window, scoring.window or config.data.window:
-        _check(config.model, frozen, window)
+        task_for(config.model, frozen, window)  # making a task checks it
     return SweepCell(labels, model, autoencoder, scoring)
 
 
@@ -121,12 +121,8 @@ def _autoencoder_for(
     config = run.resolve()
     if not isinstance(config.model, AutoencoderConfig):
         raise InputError(f"{name} is not the config of an autoencoder.")
-    _check(config.model, None, config.data.window)
+    task_for(config.model, None, config.data.window)
     return run, config.model
-
-
-def _check(model: AnyModelConfig, autoencoder: AutoencoderConfig | None, window: int) -> None:
-    TASKS[model.family](model, autoencoder, window, 0, "float32")  # making a task checks it
 
 
 def _route(key: str) -> tuple[set[str], str]:

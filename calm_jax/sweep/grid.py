@@ -3,7 +3,7 @@
 import json
 
 from calm_jax._store.migrations.sweeps import FormerPresets
-from calm_jax._util.config import flatten, unknown_key
+from calm_jax._util.config import flatten, require_known
 from calm_jax._util.overrides import Changes, Overrides, read_overrides, values_of
 from calm_jax._util.paths import as_path, is_file
 from calm_jax._util.types import Json, JsonObject
@@ -95,9 +95,7 @@ def _read(name: str) -> JsonObject:
     sweep = read_yaml(path)
     if not (isinstance(sweep.get("model"), str) or {"grid", "set"} & sweep.keys()):
         return {"model": name}  # a training config
-    unknown = [key for key in sweep if key not in _KEYS]
-    if unknown:
-        raise unknown_key(str(unknown[0]), _KEYS)
+    require_known(sweep, _KEYS)
     if "model" not in sweep:
         raise InputError(f"{path} must name the config to vary, as in `model: tiny-calm`.")
     configs = {key: str(sweep[key]) for key in ("model", "autoencoder") if key in sweep}

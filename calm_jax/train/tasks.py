@@ -132,11 +132,8 @@ class AutoencoderTask(TrainingTask):
     def validate(
         self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
     ) -> dict[str, float]:
-        return {
-            "reconstruction_accuracy": evaluate_autoencoder(model, tokenizer, tokens, protocol)[
-                "reconstruction_accuracy"
-            ]
-        }
+        scores = evaluate_autoencoder(model, tokenizer, tokens, protocol)
+        return {"reconstruction_accuracy": scores.reconstruction_accuracy}
 
     @property
     def training_flops(self) -> float:
@@ -151,12 +148,18 @@ class AutoencoderTask(TrainingTask):
 
 
 class _LanguageModelTask(TrainingTask):
+    config: BlockTransformerConfig | CalmConfig | TransformerConfig
+
+    def __post_init__(self) -> None:
+        size = self.config.block_size
+        require_window(self.window, size, self.config.backbone.max_positions * size)
+
     def validate(
         self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
     ) -> dict[str, float]:
         result = evaluate_language_model(model, tokenizer, tokens, protocol)
-        scores = {f"brier_{n}": score for n, score in enumerate(result["brier"], 1)}
-        scores["brier_lm"] = result["brier_lm"]
+        scores = {f"brier_{n}": score for n, score in enumerate(result.brier, 1)}
+        scores["brier_lm"] = result.brier_lm
         return {name: score for name, score in scores.items() if score is not None}
 
     def sample(self, model: PyTree, tokenizer: Tokenizer, prompt: str, seed: int) -> dict[str, str]:
@@ -172,9 +175,8 @@ class CalmTask(_LanguageModelTask):
     needs_autoencoder = True
 
     def __post_init__(self) -> None:
-        size = self.config.block_size
         self.config.check_autoencoder(self.autoencoder)
-        require_window(self.window, size, self.config.backbone.max_positions * size)
+        super().__post_init__()
 
     def loss(self, model: Calm, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         # A block that starts with padding opens a document, and is there only as context.
@@ -199,16 +201,12 @@ class _LikelihoodTask(_LanguageModelTask):
     def validate(
         self, model: PyTree, tokenizer: Tokenizer, tokens: np.ndarray, protocol: EvalSettings
     ) -> dict[str, float]:
-        perplexity = evaluate_perplexity(model, tokenizer, tokens, protocol)["perplexity"]
+        perplexity = evaluate_perplexity(model, tokenizer, tokens, protocol).perplexity
         return {"perplexity": perplexity, **super().validate(model, tokenizer, tokens, protocol)}
 
 
 class BlockTask(_LikelihoodTask):
     config: BlockTransformerConfig
-
-    def __post_init__(self) -> None:
-        size = self.config.block_size
-        require_window(self.window, size, self.config.backbone.max_positions * size)
 
     def loss(
         self, model: BlockTransformer, tokens: Array, key: Array, rows: Array, remat: bool
@@ -231,9 +229,6 @@ class BlockTask(_LikelihoodTask):
 
 class TransformerTask(_LikelihoodTask):
     config: TransformerConfig
-
-    def __post_init__(self) -> None:
-        require_window(self.window, 1, self.config.backbone.max_positions)
 
     def loss(self, model: Transformer, tokens: Array, key: Array, rows: Array, remat: bool) -> Loss:
         weights = jnp.float32(tokens[:, 1:] >= 0)

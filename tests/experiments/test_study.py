@@ -17,8 +17,9 @@ from calm_jax._util.paths import as_path
 from calm_jax.answers import decide, paired_difference
 from calm_jax.answers.stats.intervals import percentile
 from calm_jax.errors import InputError
+from calm_jax.sample.bank import stored_rows
 from calm_jax.study import forecast
-from calm_jax.study.cell import CellRun, read_rows
+from calm_jax.study.cell import CellRun
 from calm_jax.study.fitting import Infeasible, fit_memory
 from calm_jax.study.grid import read_study
 from calm_jax.study.plots import best_by_budget, draw_map
@@ -482,7 +483,7 @@ def test_the_forecast_time_is_what_the_cells_then_take(calm, tmp_path):
     for cell in cells:
         engine, folder = scripted.Scripted(), as_path(tmp_path / cell.name)
         CellRun(cell, cell.open_task(), engine, folder, None, engine.clock).run(paces.append)
-        banked = (row for bank in folder.glob("*.jsonl") for row in read_rows(bank))
+        banked = (row for bank in folder.glob("*.jsonl") for row in stored_rows(bank))
         total += sum({row["question_id"]: row["latency"] for row in banked}.values())
     assert len(paces) == 4
     assert forecast.total_seconds(cells, 7, paces[0]) == pytest.approx(total + 4 * 7)
