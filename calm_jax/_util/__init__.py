@@ -1,1 +1,1 @@
-"""Plumbing: paths, atomic files, locks, progress, plots and configs."""
+"""Plumbing: paths, progress, configs and results."""

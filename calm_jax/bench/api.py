@@ -1,5 +1,3 @@
-"""`run_benchmark`"""
-
 from collections.abc import Callable
 
 from calm_jax._util.results import Result

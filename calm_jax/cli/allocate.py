@@ -1,5 +1,3 @@
-"""`calm allocate`"""
-
 from typing import TYPE_CHECKING
 
 import calm_jax

@@ -1,5 +1,3 @@
-"""`calm bench`"""
-
 import json
 import subprocess
 import sys

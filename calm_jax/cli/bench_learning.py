@@ -1,5 +1,3 @@
-"""`calm bench learning`"""
-
 import calm_jax
 from calm_jax._util.types import JsonObject
 from calm_jax.cli import options

@@ -1,5 +1,3 @@
-"""`calm compress`"""
-
 from typing import TYPE_CHECKING
 
 import calm_jax

@@ -1,5 +1,3 @@
-"""`calm eval`"""
-
 from typing import Annotated
 
 from typer import Option

@@ -1,5 +1,3 @@
-"""`calm generate`"""
-
 import dataclasses
 import math
 from typing import Annotated

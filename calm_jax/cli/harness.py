@@ -1,5 +1,3 @@
-"""`calm harness`"""
-
 import importlib
 import importlib.util
 import runpy

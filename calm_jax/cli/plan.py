@@ -1,5 +1,3 @@
-"""`calm plan`"""
-
 import calm_jax
 from calm_jax.cli import options
 from calm_jax.cli.flags import with_flags

@@ -1,5 +1,3 @@
-"""`calm quickstart`"""
-
 import os
 import shlex
 import shutil

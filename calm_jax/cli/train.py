@@ -1,5 +1,3 @@
-"""`calm train`"""
-
 import calm_jax
 from calm_jax._util.allocator import reuse_freed_memory
 from calm_jax._util.overrides import read_overrides

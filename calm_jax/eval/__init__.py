@@ -1,1 +1,1 @@
-"""Scores and costs of a model."""
+"""Scores of a model on text."""

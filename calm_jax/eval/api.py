@@ -1,5 +1,3 @@
-"""`evaluate`"""
-
 import dataclasses
 import itertools
 import os

@@ -1,5 +1,3 @@
-"""`draw_bank`"""
-
 from calm_jax._util.progress import warn
 from calm_jax.answers.banks.writer import begun_in
 from calm_jax.sample.bank import BankJob, DrawnBank

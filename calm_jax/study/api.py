@@ -1,5 +1,3 @@
-"""`run_study`"""
-
 import os
 from typing import Literal, overload
 

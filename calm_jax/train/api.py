@@ -1,5 +1,3 @@
-"""`train_model`"""
-
 import importlib.util
 import os
 from collections.abc import Sequence

@@ -1,5 +1,3 @@
-"""`plan_run`"""
-
 import dataclasses
 import importlib.util
 import os
