@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import inspect
 import math
 import reprlib
 import types
@@ -72,7 +73,7 @@ class Field(NamedTuple):
 
 def fields_of(cls: type) -> tuple[Field, ...]:
     """The positional ones, then the class's own, and then those that it inherits."""
-    names = [name for owner in cls.__mro__ for name in vars(owner).get("__annotations__", ())]
+    names = [name for owner in cls.__mro__ for name in inspect.get_annotations(owner)]
     fields = []
     for declared in dataclasses.fields(cls):
         members, notes = _taken_apart(declared.type)

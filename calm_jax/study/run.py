@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 from calm_jax._store.manifests import Manifest, file_sums
@@ -12,9 +13,12 @@ from calm_jax._util.paths import Path, is_remote
 from calm_jax._util.progress import stderr, warn
 from calm_jax._util.types import JsonObject
 from calm_jax.answers.banks.verifier import names_function
+from calm_jax.answers.tasks.generated import GENERATORS
+from calm_jax.answers.tasks.golds import as_gold, golds
 from calm_jax.errors import InputError
 from calm_jax.experiments.store import CellStore, announce_cell
 from calm_jax.io.load import locate, model_folder
+from calm_jax.sample.bank import stored_rows
 from calm_jax.study import jobs
 from calm_jax.study.cell import BANK, TUNING_BANK, tidy
 from calm_jax.study.fitting import Infeasible
@@ -42,6 +46,27 @@ class StudyFolder:
         self._origin = Origin.of(CellStore(out, "study").open())
         self._identities = Identities(out, self._models, self._origin)
         self.study = study if self._origin.samples_questions else _in_file_order(study)
+        if not self._origin.samples_questions:
+            self._require_same_questions()
+
+    def _require_same_questions(self) -> None:
+        """An earlier release may have read the file otherwise, and then no cell finds its work."""
+        settings = self.study.settings
+        has_work = any(self.folder(cell).exists() for cell in self.study.cells)
+        if has_work or settings.task in GENERATORS:
+            return
+        task = settings.open_task()
+        asked = {question.id: (question.text, golds(question.gold)) for question in task.questions}
+        banks = [path for name in (TUNING_BANK, BANK) for path in self.out.glob(f"cells/*/{name}")]
+        for row in itertools.chain.from_iterable(map(stored_rows, banks)):
+            name, stored = row["question_id"], (row["question"], golds(as_gold(row["gold"])))
+            if name in task.left_out or asked.get(name, stored) != stored:
+                raise InputError(
+                    f"An earlier release began this study, and the question {name!r} is now read "
+                    "differently: its file has changed, or has a column or a gold that is taken "
+                    f"another way. The report and the banks in {self.out} are as they were. To "
+                    "draw again, choose another `out`."
+                )
 
     def folder(self, cell: Cell) -> Path:
         return self._identities.cell_folder(cell)

@@ -45,6 +45,20 @@ def test_a_finished_study_gives_its_report_and_draws_nothing(calm):
     assert result["recommendation"]["sentence"] in Path(result["report"]).read_text()
 
 
+@pytest.mark.parametrize("column", [{"instruction": "Be brief."}, {"answer": "#REF!"}])
+def test_a_study_whose_file_is_now_read_differently_says_so_and_changes_nothing(calm, column):
+    first, *others = Path("task.jsonl").read_text().splitlines()
+    Path("task.jsonl").write_text("\n".join([json.dumps(json.loads(first) | column), *others]))
+    before = sorted(Path("study").rglob("*"))
+    assert "'task-0' is now read" in calm.refused("study", "study.yaml", "--out", "study")
+    assert sorted(Path("study").rglob("*")) == before
+
+
+def test_other_settings_on_the_same_questions_make_a_new_cell():
+    study = StudyFolder(read_study("study.yaml", ["questions=3"]), as_path("study"), mock.Mock())
+    assert [study.record(cell)["status"] for cell in study.study.cells] == ["pending"]
+
+
 @pytest.mark.parametrize(("release", "command"), [(int(r), c) for r in FOLDERS for c in FOLDERS[r]])
 def test_a_study_finds_its_folders(release, command):
     study = begun_by(release, *command.split())
