@@ -16,7 +16,7 @@ from calm_jax.errors import InputError
 
 
 class Bound(NamedTuple):
-    holds: Callable[[float], bool]
+    holds: Callable[[Any], bool]
     wording: str
 
 

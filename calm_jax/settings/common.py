@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, Union
 
-from calm_jax._util.config import Natural
+from calm_jax._util.config import Bound, Natural
 from calm_jax._util.overrides import Overrides
 from calm_jax._util.types import PathLike
 from calm_jax.settings import readers
@@ -48,7 +48,9 @@ Columns = Annotated[
     ),
 ]
 Shard = Annotated[
-    tuple[int, int], Help("This worker's part, as worker I of N.", "I/N", read=readers.shard)
+    tuple[int, int],
+    Bound(lambda shard: 0 <= shard[0] < shard[1], "a worker's number from 0, and their count"),
+    Help("This worker's part, as worker I of N.", "I/N", read=readers.shard),
 ]
 Overwrite = Annotated[bool, Help("Replace a named file even if calm-jax did not write it.")]
 ConfigOverrides = Annotated[
