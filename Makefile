@@ -9,7 +9,7 @@ OFFLINE := $$(unshare -n true 2>/dev/null && echo unshare -n)
 export UV_PYTHON_DOWNLOADS := never
 export NO_GCE_CHECK := true
 
-.PHONY: install demo docs test test-training test-kernels test-cloud-storage test-lowest test-harness test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained test-wheel lint format constraints
+.PHONY: install demo docs test test-slow test-training test-kernels test-cloud-storage test-lowest test-harness test-distributed test-tpu-compiler test-gpu-compiler test-manifests test-pretrained test-wheel lint format constraints
 
 install: .venv/.installed
 
@@ -25,6 +25,10 @@ demo: install
 
 test: install
 	$(PYTEST) -m "not (trains or $(GROUPED))"
+
+# The next three in one session, so that they share their trained models.
+test-slow: install
+	$(PYTEST) -m "(trains or kernels or distributed) and not harness"
 
 test-training: install
 	$(PYTEST) -m "trains and not ($(GROUPED))"
@@ -83,7 +87,7 @@ test-lowest: .venv-lowest/.installed
 
 test-harness: install
 	$(INSTALL) --python .venv --editable '.[harness]'
-	$(BIN)/pytest -m harness
+	$(BIN)/pytest tests/sample -m harness
 
 docs: install
 	$(INSTALL) --python .venv --editable '.[docs]'

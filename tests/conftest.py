@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ os.environ.setdefault(
 import jax
 from helpers import ROOT, SMALL_AUTOENCODER, SMALL_CALM, write_jsonl
 
+from calm_jax._store.storage import held
 from calm_jax.cli import main
 
 
@@ -84,7 +86,11 @@ def calm():
 
 @pytest.fixture(scope="session")
 def workshop(tmp_path_factory) -> Path:
-    return tmp_path_factory.mktemp("workshop")
+    """All workers share it. The first to need something makes it, and the others find it done."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "workshop"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -93,24 +99,31 @@ def data(calm, workshop):
     words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     starts = np.random.default_rng(0).integers(10, size=400)
     texts = ["".join(f" {words[i % 10]}" for i in range(start, 40)) for start in starts]
-    source = write_jsonl(workshop / "counting.jsonl", texts)
-    calm("prepare", source, "--out", workshop / "data", "--vocab-size", 300)
-    return workshop / "data"
+    out = workshop / "data"
+    with held(workshop / "data.lock"):
+        if not out.exists():
+            source = write_jsonl(workshop / "counting.jsonl", texts)
+            calm("prepare", source, "--out", out, "--vocab-size", 300)
+    return out
 
 
 @pytest.fixture(scope="session")
 def autoencoder_run(calm, data, workshop):
     out = workshop / "autoencoder"
-    calm(
-        "train", *SMALL_AUTOENCODER, "--data", data, "--out", out, "--steps", 800, "decay_until=800"
-    )
+    length = "--steps", 800, "decay_until=800"
+    with held(workshop / "autoencoder.lock"):
+        if not out.exists():
+            calm("train", *SMALL_AUTOENCODER, "--data", data, "--out", out, *length)
     return out
 
 
 @pytest.fixture(scope="session")
-def calm_run(calm, data, autoencoder_run, workshop):
+def calm_run(calm, data, autoencoder_run, workshop, tmp_path_factory):
+    """A copy for each worker, since some tests resume it."""
     out = workshop / "calm"
     folders = "--data", data, "--autoencoder", autoencoder_run, "--out", out
-    # It learns to count long before it learns where a document ends.
-    calm("train", *SMALL_CALM, *folders, "--steps", 2400, "decay_until=2400")
-    return out
+    with held(workshop / "calm.lock"):
+        if not out.exists():
+            # It learns to count long before it learns where a document ends.
+            calm("train", *SMALL_CALM, *folders, "--steps", 2400, "decay_until=2400")
+    return shutil.copytree(out, tmp_path_factory.mktemp("run") / "calm")
