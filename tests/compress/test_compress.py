@@ -278,12 +278,13 @@ def test_a_bank_knows_its_weights_however_they_are_laid_out(compressed, monkeypa
     monkeypatch.setattr(library, "runs_on", lambda device=None: False)
     plain = jax.tree.leaves(calm_jax.load(folder).model)
     expected = hashlib.sha256(b"".join(np.asarray(array).tobytes() for array in plain))
-    assert _digest(tiled) == expected.hexdigest()[:12]
+    assert _digest(tiled, widened=False) == expected.hexdigest()[:12]
 
 
 def test_bfloat16_weights_are_the_same_without_the_cpu_kernels(source, monkeypatch):
     def digest():
-        return _digest(calm_jax.load(source, param_dtype="bfloat16", for_decoding=True).model)
+        model = calm_jax.load(source, param_dtype="bfloat16", for_decoding=True).model
+        return _digest(model, widened=False)
 
     with_kernels = digest()
     monkeypatch.setattr(library, "runs_on", lambda device=None: False)

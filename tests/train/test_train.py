@@ -159,7 +159,7 @@ def test_a_stored_run_is_protected(calm, train_calm, calm_run):
         return {f: f.read_bytes() for f in calm_run.rglob("[!.]*") if f.is_file()}
 
     before = snapshot()
-    command = *train_calm, "decay_until=2400", "--out", calm_run, "--steps", 2500
+    command = *train_calm, "decay_until=2500", "--out", calm_run, "--steps", 2500
     assert "layers was 1 and is now 2" in calm.refused(*command, "layers=2")
     with exclusive(calm_run):
         assert "Another command" in calm.refused(*command)
@@ -287,6 +287,7 @@ def test_fine_tuning_teaches_calm_a_task(calm, calm_run, tmp_path):
     pairs = write_pairs(tmp_path / "pairs.jsonl", task * 20)
     calm("prepare", pairs, "--tokenizer", calm_run, "--out", data, "--no-hold-out")
     recipe = "window=64", "lr=3e-3", "steps=1500", "decay_until=1500"
+    recipe += ("min_reconstruction=0",)  # the autoencoder has seen few of these blocks
     calm("train", "finetune", *recipe, "--init", calm_run, "--data", data, "--out", run)
 
     def solved(model):
