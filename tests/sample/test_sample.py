@@ -209,8 +209,8 @@ def test_a_model_as_verifier(calm, folder, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (("--shard", "3/2"), "Two workers take 0/2 and 1/2"),
-        (("--shard", "0/0"), "Cannot read --shard"),
+        (("--shard", "3/2"), "--shard takes 0/2 and 1/2 for two workers, not 3/2"),
+        (("--shard", "0/0"), "--shard takes 0/2 and 1/2 for two workers, not 0/0"),
         (("--out", "bank.csv"), "local .jsonl file"),
         (("--task", "adition"), "neither a file nor one of addition"),
         (("--attempts", 10**9), "One run makes 1 to"),
