@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from calm_jax.decode.nucleus import total_weight
 from calm_jax.decode.penalties import Seen
 from calm_jax.decode.sampler import Sampler
 from calm_jax.models.base import HasLogits, LanguageModel
@@ -63,12 +62,13 @@ class Observer:
 
 
 def _from_logits(logits: Float[Array, "vocab"], token: Int[Array, "1"]) -> Signals:
-    shifted = logits - logits.max()
-    log_p = shifted - jnp.log(total_weight(jnp.exp(shifted)))  # at T = 1, the sampler's own sums
+    top = logits.max()
+    log_total = jnp.log(jnp.exp(logits - top).sum())
+    log_p = logits - top - log_total
     p = jnp.exp(log_p)
     runner_up = jnp.where(jnp.arange(len(p)) == p.argmax(), 0, p).max()
     return {
-        LOG_PROBABILITY: log_p[token],
+        LOG_PROBABILITY: logits[token] - top - log_total,  # alone, this needs no `log_p`
         "entropy": -jnp.where(p > 0, p * log_p, 0).sum(keepdims=True),
         "margin": p.max(keepdims=True) - runner_up,
     }
