@@ -12,7 +12,7 @@ from scipy import special, stats
 from calm_jax import InputError, sample_batch, sample_exact
 from calm_jax.decode import nucleus
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.temperature import sample_batch_lazily
+from calm_jax.decode.temperature import by_counts, sample_batch_lazily
 
 P = np.array([0.6, 0.3, 0.1])
 BLOCKS = np.array([[7, 1], [7, 2], [1, 2]])  # any two share a token, and only whole blocks match
@@ -101,7 +101,7 @@ def test_decoding_only_what_matches_changes_nothing(temperature, vocab_size):
     def both(key):
         hidden = jax.random.normal(key, (24,))
         lazy = sample_batch_lazily(
-            lambda *a: model.draw_lazily(hidden, *a), key, temperature, 50, block_size=4
+            lambda *a: model.draw_lazily(hidden, *a), key, temperature, 50, 4, by_counts
         )
         return lazy, sample_batch(lambda *a: model.draw(hidden, *a), key, temperature, 50)
 
@@ -117,7 +117,7 @@ def test_candidates_that_match_nothing_are_decoded_at_one_position_only():
         jax.debug.callback(lambda tokens: decoded.append(len(tokens)), rows + position)
         return rows + position
 
-    sample = sample_batch_lazily(lambda key, n: reveal, jax.random.key(0), 0.5, 64, block_size=4)
+    sample = sample_batch_lazily(lambda key, n: reveal, jax.random.key(0), 0.5, 64, 4, by_counts)
     assert sample.fell_back and (np.diff(sample.value) == 1).all()
     assert sum(decoded) == 64 + 4
 
