@@ -46,9 +46,3 @@ def test_the_heads_of_the_presets_and_smollm2(chip, implementation, shape):
 @needs_libtpu
 def test_float32_on_a_tpu():
     compiled("v5e", "tpu", "k4v2", 3, 3, 64, "float32")
-
-
-@needs_cuda
-@pytest.mark.parametrize("card", ["a100", "l4", "b200"])
-def test_cards_without_wgmma(card):
-    compiled(card, "gpu", "k4v2", 2, 6, 128)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from compilers import needs_cuda
-from helpers import ROOT
+from helpers import ROOT, python
 
 from benchmarks.chips import (
     as_if_attached,
@@ -68,6 +68,31 @@ def test_the_decoding_loop_is_one_graph(name, weights, sampler, tmp_path, monkey
     [dump] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     host_launches = re.findall(r"^\d+: (k\w+)", dump.read_text(), re.M)
     assert host_launches == ["kCommandBuffer"]
+
+
+BOTH_KERNELS = """
+import functools, sys, jax
+from benchmarks.chips import abstract_code, compile_for
+from calm_jax import PagedCache, paged_attention
+from calm_jax.kernels.packed_matmul import packed_matmul
+
+def check(function, *arrays):
+    kernel = functools.partial(function, implementation="gpu")
+    assert "mosaic_gpu" in compile_for(sys.argv[1], kernel, *arrays).as_text()
+
+keys = jax.ShapeDtypeStruct((8, 1024, 2, 128), "bfloat16")
+cache = jax.eval_shape(functools.partial(PagedCache.from_dense, kv="k4v2"), keys, keys)
+check(paged_attention, jax.ShapeDtypeStruct((8, 12, 128), "bfloat16"), *cache)
+row = jax.ShapeDtypeStruct((1, 4096), "bfloat16")
+for bits in 4, "lossless":
+    check(packed_matmul, row, abstract_code(bits, 4096, 4096))
+"""
+
+
+@pytest.mark.parametrize("card", ["a100", "l4", "b200"])
+def test_cards_without_wgmma(card):
+    """In a process of its own, since Mosaic GPU keeps assembling for the first card that it met."""
+    python("-c", BOTH_KERNELS, card, cwd=ROOT)
 
 
 @pytest.mark.parametrize("noise", [(100, 128), (100, 2048, 128)])

@@ -100,12 +100,3 @@ def test_offloading_never_holds_a_third_layer_and_copies_in_the_background():
     assert memory.host_argument_size_in_bytes >= 4 * layer_bytes
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 3 * layer_bytes
     assert "copy-start" in program.as_text()
-
-
-@needs_cuda
-@pytest.mark.parametrize("card", ["a100", "l4", "b200"])
-@pytest.mark.parametrize("bits", [4, "lossless"])
-def test_cards_without_wgmma(card, bits):
-    product = functools.partial(packed_matmul, implementation="gpu")
-    x = jax.ShapeDtypeStruct((1, 4096), jnp.bfloat16)
-    assert "mosaic_gpu" in compile_for(card, product, x, abstract_code(bits, 4096, 4096)).as_text()
