@@ -79,6 +79,33 @@ def _math_and_physics(rng: random.Random) -> _Problem:
     return _Problem({"math": math, "physics": physics}, numbers[unknown], solution)
 
 
+def _multiplication(rng: random.Random) -> _Problem:
+    """By parts of the second factor, which are drawn, so that attempts err in different places."""
+    a, b = rng.randint(1000, 9999), rng.randint(16, 25)
+    lines, left, total = [""], b, 0
+    while left:
+        part = rng.randint(4, 9) if left > 9 else left
+        steps = " ".join(_multiply_and_add(a, part, total))
+        lines.append(f"{a}*{left:02}+{total:06}: {left:02}-{part}={left - part:02} {steps}")
+        left, total = left - part, total + a * part
+    return _Problem({"": f"What is {a} * {b}?"}, a * b, "\n".join(lines))
+
+
+def _multiply_and_add(a: int, part: int, total: int) -> Iterator[str]:
+    """The steps for a × part + total, from the last digit on.
+
+    >>> print(*_multiply_and_add(48, 7, 1295))
+    8*7+5+0=56+5+0=61 4*7+9+6=28+9+6=43 12+4=16
+    """
+    carry = 0
+    for digit in map(int, reversed(str(a))):
+        total, old = divmod(total, 10)
+        new = digit * part + old + carry
+        yield f"{digit}*{part}+{old}+{carry}={digit * part:02}+{old}+{carry}={new:02}"
+        carry = new // 10
+    yield f"{total:02}+{carry}={total + carry:02}"
+
+
 class Generator(NamedTuple):
     draw: Callable[[random.Random], _Problem]
     limit: int  # of questions; safely fewer than there are different ones
@@ -87,6 +114,7 @@ class Generator(NamedTuple):
 GENERATORS = {
     "addition": Generator(_addition, 8_000),
     "lookup": Generator(_lookup, 100_000),
+    "multiplication": Generator(_multiplication, 80_000),
     "math-physics": Generator(_math_and_physics, 10_000),
 }
 
