@@ -144,3 +144,10 @@ def calm_run(calm, data, autoencoder_run, workshop, tmp_path_factory):
             # It learns to count long before it learns where a document ends.
             calm("train", *SMALL_CALM, *folders, "--steps", 2400, "decay_until=2400")
     return shutil.copytree(out, tmp_path_factory.mktemp("run") / "calm")
+
+
+@pytest.fixture(scope="module")
+def no_wait_for_the_disk():
+    """For studies, which write ten thousand small files."""
+    with mock.patch("os.fsync", os.fstat):
+        yield

@@ -1,9 +1,19 @@
-"""A model whose success rate and costs are given, on a clock of its own."""
+"""A model whose success rate and costs are given, on a clock of its own, and its studies."""
 
 import json
 import random
 
+import numpy as np
+import yaml
+
+from calm_jax._util.paths import as_path
 from calm_jax.study.cell import CellRun
+from calm_jax.study.grid import read_study
+from calm_jax.study.results import Results
+from calm_jax.study.run import StudyFolder
+
+BASE = {"memory": 1000, "deadline": 2, "questions": 300, "tuning_questions": 100}
+BASE |= {"modes": ["resources"], "attempts": 4}
 
 
 class Scripted:
@@ -55,17 +65,22 @@ class Scripted:
     def advance(self, steps, until_one_ends):
         self.now += self.costs[0] + self.costs[1] * self.slots
         self.running = {n: (is_right, age + 1) for n, (is_right, age) in self.running.items()}
-        ended, running = {}, {}
-        for number, (is_right, age) in self.running.items():
-            (ended if age == self.rounds else running)[number] = {
+        ended = self.read([n for n, (_, age) in self.running.items() if age == self.rounds])
+        self.drop(ended)
+        return ended
+
+    def read(self, numbers):
+        replies = {}
+        for number in numbers:
+            is_right, age = self.running[number]
+            replies[number] = {
                 "text": self.text.format(self.question.gold if is_right else 1000 + number),
                 "tokens": age,
                 "stop_reason": "length" if number % 5 < self.cut else "eos",
                 "seconds": 0.0,
                 "log_probability": is_right - 2.0 if self.rounds > 1 else -1.0,
             }
-        self.drop(ended)
-        return ended, running
+        return replies
 
 
 def launch(_, cell, model, folder):
@@ -79,3 +94,25 @@ def launch(_, cell, model, folder):
     verifier = verify if cell.verifies else None
     task = cell.open_task()
     return CellRun(cell, task, engine, folder, verifier, engine.clock).run()
+
+
+def open_study(folder, scripts, launch=launch, **settings):
+    for name, script in scripts.items():
+        (folder / name).mkdir(exist_ok=True)
+        (folder / name / "config.json").write_text(json.dumps(script))
+    (folder / "study.yaml").write_text(yaml.safe_dump(BASE | {"models": [*scripts]} | settings))
+    return StudyFolder(read_study(str(folder / "study.yaml")), as_path(folder / "out"), launch)
+
+
+def study(folder, scripts, **settings):
+    (opened := open_study(folder, scripts, **settings)).run()
+    return Results(opened)
+
+
+def rows(outcome):
+    return [json.loads(line) for line in (outcome.folder / "bank.jsonl").read_text().splitlines()]
+
+
+def assert_near(outcome, rate):
+    spread = np.sqrt(rate * (1 - rate) / outcome.tree["questions"])
+    assert abs(outcome.delivered.value - rate) <= 3.5 * spread

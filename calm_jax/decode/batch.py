@@ -23,7 +23,7 @@ from calm_jax.core.types import compute_dtype, exact_products
 from calm_jax.decode import loop
 from calm_jax.decode.penalties import seen_in
 from calm_jax.decode.sampler import Sampler
-from calm_jax.decode.signals import Observed, Observer, Signals
+from calm_jax.decode.signals import AGREEMENT, LOG_PROBABILITY, Observed, Observer, Signals
 from calm_jax.errors import InputError
 from calm_jax.kernels import graphs
 from calm_jax.kernels.decoding_loop import DECODING_LOOP
@@ -74,6 +74,14 @@ class Attempt:
     def draws(self) -> Observed:
         """The sampler's results so far, with a leading axis of blocks."""
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self.parts)
+
+    @property
+    def confidences(self) -> np.ndarray | None:
+        """Each token's log-probability so far, or for CALM its agreement, if that is measured."""
+        for name in LOG_PROBABILITY, AGREEMENT:
+            if name in self.parts[0].signals:
+                return np.concatenate([part.signals[name] for part in self.parts]).ravel()
+        return None
 
 
 def _bucket(length: int) -> int:

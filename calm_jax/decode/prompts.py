@@ -121,6 +121,21 @@ class Prompts:
         output = transcript.outputs[0]
         return dataclasses.replace(output, text=self.opening(prompt) + output.text)
 
+    def may_have_stopped(self, attempt: Attempt) -> bool:
+        """Whether its newest blocks may complete a stop string. It spares `read` the whole text."""
+        if not self.ending.stop:
+            return False
+        # A token has a byte or more, and the first of a text may lose its space.
+        longest = max(len(string.encode()) for string in self.ending.stop)
+        needed = attempt.parts[-1].value.size + longest
+        tokens: list[int] = []
+        for part in reversed(attempt.parts):
+            tokens[:0] = part.value.ravel().tolist()
+            if len(tokens) >= needed:
+                text = self.tokenizer.decode(tokens)
+                return any(string in text for string in self.ending.stop)
+        return True
+
     def interruption(self, prompt_of: Callable[[Attempt], EncodedPrompt]) -> Interruption | None:
         """What closes the thinking at its budget."""
 

@@ -17,6 +17,7 @@ from calm_jax.models.base import HasLogits, LanguageModel
 Signals = dict[str, Shaped[Array, "k ..."]]
 
 LOG_PROBABILITY = "log_probability"
+AGREEMENT = "agreement"
 ALL_SIGNALS = LOG_PROBABILITY, "entropy", "margin"
 LIKELIEST, OF_LIKELIEST = "likeliest", "of_likeliest"  # tokens, and their log-probabilities
 ALTERNATIVES = 20  # how many those are
@@ -68,7 +69,7 @@ class Observer:
             return Observed(block, draws, fell_back, {})
         # The sampler's own candidates chose the block, and so would flatter it.
         others = model.draw(hidden, jax.random.fold_in(key, 2**31 - 1), self.agreement_draws)
-        signals = {"agreement": jnp.mean(others == block, axis=0)}
+        signals = {AGREEMENT: jnp.mean(others == block, axis=0)}
         return Observed(block, draws + self.agreement_draws, fell_back, signals)
 
     def describe(

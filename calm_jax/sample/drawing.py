@@ -19,6 +19,7 @@ from calm_jax.decode.signals import ALL_SIGNALS, Observer
 from calm_jax.decode.transcript import Output
 from calm_jax.models import LanguageModel, Model
 from calm_jax.sample.bank import FALLBACK_SHARE, MAX_ATTEMPTS, DrawingCost, Store, Wanted
+from calm_jax.sample.confidence import WINDOW, window_signals
 from calm_jax.text.chat import Chat
 from calm_jax.text.columns import Row
 from calm_jax.text.thinking import THINKING_TOKENS, opened_by
@@ -117,9 +118,7 @@ def draw_attempts(
     lengths = []
 
     def update(attempt: Attempt, has_ended: bool) -> bool:
-        # Reading a long text again at every update would take time in its length squared.
-        is_due = attempt.drawn <= _SHORT or len(attempt.parts) % (attempt.drawn // _SHORT + 1) == 0
-        if not (has_ended or is_due):
+        if not (has_ended or prompts.may_have_stopped(attempt)):
             return False
         output = prompts.read(prompt_of(attempt), attempt)
         if not has_ended and output.stop_reason == "length":
@@ -157,13 +156,18 @@ def blocks_in(tokens: list[int], model: LanguageModel) -> int:
     return max(math.ceil(len(tokens) / model.block_size), 1)
 
 
-def measured(output: Output, attempt: Attempt) -> Row:
-    """A signal is its mean over the attempt's tokens, which may end inside a block."""
-    signals = attempt.draws.signals
+def measured(output: Output, attempt: Attempt, window: int = WINDOW) -> Row:
+    """The signals are over the attempt's tokens, which may end inside a block."""
+    count, confidences = len(output.tokens), attempt.confidences
+    signals = {
+        x: each.ravel()[:count].mean(dtype=float) for x, each in attempt.draws.signals.items()
+    }
+    if confidences is not None:
+        signals |= window_signals(confidences[:count], window)
     return {
         "text": output.text,
         "tokens": output.tokens,
         "stop_reason": output.stop_reason,
         "seconds": attempt.seconds,
-        **{name: x.ravel()[: len(output.tokens)].mean(dtype=float) for name, x in signals.items()},
+        **signals,
     }

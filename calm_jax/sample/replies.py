@@ -9,6 +9,7 @@ import numpy as np
 from calm_jax._util.types import Json
 from calm_jax.answers.banks.columns import TRUNCATED
 from calm_jax.answers.banks.foreign.openai import text_of
+from calm_jax.sample.confidence import WINDOW, window_signals
 from calm_jax.text.thinking import stop_place
 
 _ENDS = None, "stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"
@@ -88,7 +89,8 @@ def _signals(own: list[float], alternatives: list[list[float]]) -> dict[str, flo
     signals = {}
     if own:
         drawn = np.array(own, float)
-        signals["log_probability"] = float(drawn.mean()) if all(drawn > _UNKNOWN) else math.nan
+        drawn[drawn <= _UNKNOWN] = math.nan
+        signals = {"log_probability": float(drawn.mean()), **window_signals(drawn, WINDOW)}
     if alternatives and min(map(len, alternatives)) > 1:
         p = np.zeros((len(alternatives), max(map(len, alternatives)) + 1))
         for row, values in zip(p, alternatives, strict=True):

@@ -27,7 +27,7 @@ from calm_jax.study.fitting import (
 )
 from calm_jax.study.question import CellRules, QuestionRun
 from calm_jax.study.settings import Cell
-from calm_jax.study.strategies import STRATEGIES, Engine
+from calm_jax.study.strategies import STRATEGIES, Engine, tune_threshold
 from calm_jax.text.columns import Row
 
 BANK = "bank.jsonl"
@@ -105,29 +105,39 @@ class CellRun:
     def run(self, on_pace: Callable[[float], None] | None = None) -> JsonObject:
         """`on_pace` is told the seconds for an attempt, as soon as a question has shown them."""
         self._on_pace = on_pace
-        self._fit(self._rules.task.questions[: min(self._settings.tuning_questions, PROBES)])
+        self._fit(self._rules.task.questions[: self._settings.tuning_questions])
+        threshold = self._rules.threshold
         return {
             "selector": write_banks(self._cell, self._rules, self._folder, self._answer),
             "slots": self._engine.slots,
+            **({} if threshold is None else {"threshold": threshold}),
             "memory": self._engine.memory(),
             "compile_seconds": self._compile_seconds,
         }
 
-    def _fit(self, probes: Sequence[Question]) -> None:
-        engine, rules = self._engine, self._rules
+    def _fit(self, tuning: Sequence[Question]) -> None:
         parts = self._folder / _PARTS
-        began = rules.clock()
-        resumes = _SLOTS.is_in(parts)
-        if resumes:  # timing it again might give another number
-            engine.resize(_SLOTS.read(parts)["slots"])
+        began = self._rules.clock()
+        if _SLOTS.is_in(parts):  # timing it again might give another number
+            fitted = _SLOTS.read(parts)
+            self._engine.resize(fitted["slots"])
+            warm_up(self._engine, tuning[0])
         else:
-            fit_memory(engine, self._cell.most_slots, self._settings.budget)
-        warm_up(engine, probes[0])
-        if self._cell.has_deadline and not resumes:
-            fit_deadline(engine, rules, probes)
-        make_folder(parts)
-        _SLOTS.write(parts, {"slots": engine.slots})
-        self._compile_seconds += rules.clock() - began
+            fitted = self._fitted(tuning)
+            make_folder(parts)
+            _SLOTS.write(parts, fitted)
+        self._rules = self._rules._replace(threshold=fitted.get("threshold"))
+        self._compile_seconds += self._rules.clock() - began
+
+    def _fitted(self, tuning: Sequence[Question]) -> JsonObject:
+        engine, cell = self._engine, self._cell
+        fit_memory(engine, cell.most_slots, self._settings.budget)
+        warm_up(engine, tuning[0])
+        if cell.has_deadline:
+            fit_deadline(engine, self._rules, tuning[:PROBES])
+        if not cell.procedure.tunes_threshold:
+            return {"slots": engine.slots}
+        return {"slots": engine.slots, "threshold": tune_threshold(engine, tuning, cell.procedure)}
 
     def _answer(self, rules: CellRules, places: range) -> list[Row]:
         rows = []

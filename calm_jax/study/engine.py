@@ -6,18 +6,24 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from calm_jax.answers.banks.columns import LOWEST_WINDOW
 from calm_jax.answers.banks.verifier import Verifier
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.answers.tasks.task import Task
 from calm_jax.core.trees import HOST_MEMORY
+from calm_jax.decode.batch import Attempt
+from calm_jax.decode.loop import MAX_STEPS
 from calm_jax.decode.tree import Tree, room_to_finish
 from calm_jax.models import LanguageModel
 from calm_jax.models.base import cache_shape
 from calm_jax.plan.memory import bytes_on_a_device
+from calm_jax.sample.confidence import WINDOW, window_signals
 from calm_jax.sample.drawing import Decoding, measured
 from calm_jax.sample.judge import Judge
-from calm_jax.study.question import Replies
+from calm_jax.study.question import Replies, Reply
 from calm_jax.text.tokenizer import Tokenizer
+
+_FEWEST_STEPS = 4
 
 
 def _on_a_device(tree: PyTree) -> int:
@@ -42,12 +48,14 @@ class ModelEngine:
         decoding: Decoding,
         verifier: Verifier | None = None,
         forks: bool = False,
+        window: int = WINDOW,
     ) -> None:
         prompts = decoding.prompts(model, tokenizer, task)
         self._prompts = prompts
         self._model = prompts.model
         self._decoding = decoding
         self._forks = forks
+        self._window = window
         self._by_id = dict(zip((question.id for question in task.questions), prompts, strict=True))
         self._lengths = {len(prompt.blocks) // model.block_size for prompt in prompts}
         self.max_new_tokens = prompts.max_new_tokens
@@ -107,16 +115,45 @@ class ModelEngine:
     def drop(self, numbers: Iterable[int]) -> None:
         self._tree.drop(numbers)
 
-    def advance(self, steps: int, until_one_ends: bool) -> tuple[Replies, Replies]:
-        ended, running = Replies(), Replies()
-        for attempt, has_ended in self._tree.advance(steps, until_one_ends):
-            output = self._prompts.read(self._prompt, attempt)
-            reply = measured(output, attempt) | self._decoding.fallback_column(output, self._model)
-            goes_on = reply["stop_reason"] == "length" and not has_ended
-            replies = running if goes_on else ended
-            replies[attempt.index] = reply
+    @property
+    def _attempts(self) -> dict[int, Attempt]:
+        return {attempt.index: attempt for attempt in self._tree.batch.running.values()}
+
+    @property
+    def running(self) -> list[int]:
+        return list(self._attempts)
+
+    def advance(self, steps: int | None, until_one_ends: bool) -> Replies:
+        ended = Replies()
+        for attempt, has_ended in self._tree.advance(steps or self._stride(), until_one_ends):
+            if has_ended or self._prompts.may_have_stopped(attempt):
+                reply = self._reply(attempt)
+                if has_ended or reply["stop_reason"] != "length":
+                    ended[attempt.index] = reply
         self.drop(ended)
-        return ended, running
+        return ended
+
+    def _stride(self) -> int:
+        """Each return to the host takes time, and long attempts lose little by a late one."""
+        longest = max(attempt.drawn for attempt in self._attempts.values())
+        return min(max(longest // 8, _FEWEST_STEPS), MAX_STEPS)
+
+    def read(self, numbers: Iterable[int]) -> Replies:
+        attempts = self._attempts
+        return {number: self._reply(attempts[number]) for number in numbers}
+
+    def lowest_windows(self) -> dict[int, float]:
+        so_far = {number: attempt.confidences for number, attempt in self._attempts.items()}
+        return {
+            number: window_signals(confidences, self._window)[LOWEST_WINDOW]
+            for number, confidences in so_far.items()
+            if confidences is not None and len(confidences) >= self._window
+        }
+
+    def _reply(self, attempt: Attempt) -> Reply:
+        output = self._prompts.read(self._prompt, attempt)
+        fallbacks = self._decoding.fallback_column(output, self._model)
+        return measured(output, attempt, self._window) | fallbacks
 
     def _keys(self, numbers: Iterable[int]) -> dict[int, np.ndarray]:
         return {number: self._decoding.key(self._prompt, number) for number in numbers}

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Iterable, Sequence
 
+from calm_jax.answers.banks.columns import is_pruned
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.cache.size import show_bytes
 from calm_jax.errors import InputError
@@ -75,8 +76,9 @@ def warm_up(engine: Engine, question: Question) -> None:
 
 
 def seconds_for_half(rows: Iterable[Row], slots: int) -> float:
-    """Until half of a question's first batch had counted."""
-    times = sorted(row.get(COUNTED_AT, math.inf) for row in rows if row["attempt"] < slots)
+    """Until half of a question's first batch had run to their ends, and counted."""
+    first = [row for row in rows if row["attempt"] < slots and not is_pruned(row)]
+    times = sorted(row.get(COUNTED_AT, math.inf) for row in first)
     return times[(slots - 1) // 2] if 2 * len(times) >= slots else math.inf
 
 

@@ -188,11 +188,7 @@ def _check(settings: Conditions, cells: list[Cell]) -> None:
         CacheFormat.parse(kv)
     read_mesh(settings.mesh)
     for cell in cells:
-        if cell.procedure.strategy == "search" and cell.procedure.beam >= cell.most_slots:
-            raise InputError(
-                f"A beam of {cell.procedure.beam} would keep every prefix. It must be less than "
-                "the attempts, and than batch_size."
-            )
+        _require_something_to_prune(cell)
     if any(cell.verifies for cell in cells) != bool(settings.verifier):
         raise InputError("The key `verifier` and the selector verifier go together. Give both.")
     if settings.verifier and names_function(settings.verifier):
@@ -209,6 +205,21 @@ def _check(settings: Conditions, cells: list[Cell]) -> None:
             find_sources([settings.calibration])
     recipes = [cell.model for cell in cells if isinstance(cell.model, Recipe)]
     settings.open_task(max((recipe.questions for recipe in recipes), default=0))
+
+
+def _require_something_to_prune(cell: Cell) -> None:
+    procedure = cell.procedure
+    if procedure.strategy == "search" and procedure.beam >= cell.most_slots:
+        raise InputError(
+            f"A beam of {procedure.beam} would keep every prefix. It must be less than the "
+            "attempts, and than batch_size."
+        )
+    warms_up = procedure.strategy == "prune" and procedure.threshold_from == "first"
+    if warms_up and procedure.warmup >= cell.most_attempts:
+        raise InputError(
+            f"A warmup of {procedure.warmup} would spare all {cell.most_attempts} attempts. Lower "
+            "it, or allow more attempts."
+        )
 
 
 def _with_paths(file: Path, keys: JsonObject) -> JsonObject:

@@ -169,11 +169,18 @@ def _open_engine(
     )
     forks = procedure.strategy == "search"
     with _infeasible_on(InputError):
-        engine = ModelEngine(model, loaded.tokenizer, task, decoding, verifier, forks)
+        engine = ModelEngine(
+            model, loaded.tokenizer, task, decoding, verifier, forks, procedure.window
+        )
     if forks and procedure.step * model.block_size >= engine.max_new_tokens:
         raise Infeasible(
             f"A search's first step of {procedure.step} blocks covers all {engine.max_new_tokens} "
             "new tokens, so it would never prune. Lower `step`."
+        )
+    if procedure.strategy == "prune" and procedure.window >= engine.max_new_tokens:
+        raise Infeasible(
+            f"A window of {procedure.window} tokens covers all {engine.max_new_tokens} new ones, "
+            "so nothing would be pruned. Lower `window`."
         )
     return engine
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from calm_jax._util.paths import Path
 from calm_jax._util.types import JsonObject
-from calm_jax.answers.banks.columns import DEADLINE
+from calm_jax.answers.banks.columns import DEADLINE, TRUNCATED, is_pruned
 from calm_jax.answers.stats.figures import Figures, ScoreSettings
 from calm_jax.answers.stats.intervals import Estimate
 from calm_jax.sample.bank import FALLBACK_SHARE, stored_rows
@@ -24,14 +24,15 @@ class Shortfalls(NamedTuple):
     cut_off_share: float = 0.0  # by the limit of tokens. The deadline is part of the budget
     unread_share: float = 0.0
     fallback_share: float = 0.0  # of the blocks
+    pruned_share: float = 0.0
 
     @classmethod
     def read(cls, bank: Path) -> Self:
         table = []
         for row in stored_rows(bank):
             is_cut_off = row["stop_reason"] == "length"
-            is_unread = row["answer"] is None and row["stop_reason"] not in ("length", DEADLINE)
-            table.append([is_cut_off, is_unread, row.get(FALLBACK_SHARE, 0)])
+            is_unread = row["answer"] is None and row["stop_reason"] not in TRUNCATED
+            table.append([is_cut_off, is_unread, row.get(FALLBACK_SHARE, 0), is_pruned(row)])
         return cls(*np.mean(table, 0).tolist())
 
 
@@ -68,6 +69,11 @@ class Outcome:
     @property
     def delivered(self) -> Estimate:
         return self.tree["delivered_from_all"]["returned"]
+
+    @property
+    def tokens(self) -> float:
+        """Of all attempts that counted, the pruned ones included."""
+        return self.tree["cost"]["tokens"].value * self.tree["attempts"]
 
     def cut_short(self) -> set[str]:
         """The questions at which under half of the first batch ended in time."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calm_jax.answers.banks.columns import DEADLINE
+from calm_jax.answers.banks.columns import DEADLINE, is_pruned
 from calm_jax.answers.banks.verifier import Compiles, Verifier, verified
 from calm_jax.answers.banks.writer import attempt_row
 from calm_jax.answers.tasks.questions import Question
@@ -32,6 +32,7 @@ class CellRules(NamedTuple):
     select: Callable[[list[Row]], np.ndarray]  # gives each row's chance of being returned
     verifier: Verifier | None = None
     clock: Callable[[], float] = time.perf_counter
+    threshold: float | None = None  # for pruning, if the tuning questions have set one
 
 
 class QuestionRun:
@@ -43,7 +44,7 @@ class QuestionRun:
         self.rows: list[Row] = []
         self._ballots = rules.task.ballots(question)
         self.compile_seconds = 0.0
-        self._chances = np.zeros(1)
+        self._chances: dict[int, float] = {}  # of being returned, by the attempts' numbers
         self._start = rules.clock()
 
     @property
@@ -63,7 +64,8 @@ class QuestionRun:
                 return
             new = [self._row(*item) for item in group]
             rows = sorted(self.rows + new, key=lambda row: row["attempt"])
-            chances = self.rules.select(rows)
+            has_news = not all(map(is_pruned, new))
+            chances = self._select(rows) if has_news else self._chances
             seconds = self.seconds
             if seconds <= self.rules.deadline:
                 self.rows, self._chances = rows, chances
@@ -74,8 +76,13 @@ class QuestionRun:
         """Takes what counted in time, of a run under a deadline at least as long."""
         in_time = (r for r in rows if COUNTED_AT in r and r[COUNTED_AT] <= self.rules.deadline)
         self.rows = [row | {"system": self.rules.system} for row in in_time]
-        self._chances = self.rules.select(self.rows) if self.rows else self._chances
+        self._chances = self._select(self.rows)
         self._start -= latency
+
+    def _select(self, rows: Sequence[Row]) -> dict[int, float]:
+        kept = [row for row in rows if not is_pruned(row)]
+        chances = self.rules.select(kept).tolist() if kept else []
+        return {row["attempt"]: chance for row, chance in zip(kept, chances, strict=True)}
 
     def promise(self, replies: Sequence[Reply]) -> list[float]:
         """How good each unfinished attempt looks, to the verifier or else to the model itself."""
@@ -93,9 +100,10 @@ class QuestionRun:
         latency = min(self.seconds, self.rules.deadline)
         nothing: Reply = {"text": "", "tokens": [], "stop_reason": "length", "seconds": latency}
         rows = self.rows or [self._row(0, nothing) | {"stop_reason": DEADLINE}]
+        chances = (float(self._chances.get(row["attempt"], 0)) for row in rows)
         return [
-            row | {"independent": independent, "returned": float(chance), "latency": latency}
-            for row, chance in zip(rows, self._chances, strict=True)
+            row | {"independent": independent, "returned": chance, "latency": latency}
+            for row, chance in zip(rows, chances, strict=True)
         ]
 
     def _row(self, number: int, reply: Reply) -> Row:
@@ -106,7 +114,7 @@ class QuestionRun:
             row[FALLBACK_SHARE] = reply[FALLBACK_SHARE]
         if row["answer"] is not None:
             row["answer"] = self._ballots.vote(row["answer"], row["text"])
-        if not self.rules.verifier:
+        if not self.rules.verifier or is_pruned(row):
             return row
         self._compile([row["text"]])
         return row | verified(self.rules.verifier, row)

@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 
 _FLIPS_SHOWN = 5  # of each kind, for a cell
 _TEXT_SHOWN = 1000  # characters
-_SHORTFALLS = "Cut off, %", "Unread, %", "Blocks fell back, %"
+_SHORTFALLS = "Cut off, %", "Unread, %", "Blocks fell back, %", "Pruned, %"
 
 
 @result
@@ -68,6 +68,7 @@ class StudyResult(Result):
     cells: list[JsonObject]
     comparisons: list[JsonObject]
     compression: list[JsonObject]
+    pruning: list[JsonObject]
     overview: list[list[str]] = dataclasses.field(repr=False)
 
 
@@ -87,6 +88,7 @@ def write_report(results: Results, out: Path) -> StudyResult:
         cells=[with_intervals(outcome.summary()) for outcome in results.outcomes],
         comparisons=[with_intervals(one) for budget in budgets for one in budget.contests],
         compression=[with_intervals(one) for budget in budgets for one in budget.effects],
+        pruning=[with_intervals(one) for budget in budgets for one in budget.pruning],
         overview=overview(results.outcomes),
     )
     write_atomically(out / "results.json", json.dumps(found, indent=1) + "\n")
@@ -207,6 +209,7 @@ def _section(budget: Standing) -> dict[str, object]:
         "contests": _contests(budget),
         "effects": _effects(budget),
         "causes": _causes(budget),
+        "pruning": _pruning(budget),
         "flips": [
             (effect, list(_flips(effect, returned)))
             for effect in budget.effects
@@ -242,6 +245,17 @@ def _causes(budget: Standing) -> TextTable:
             parts = (show_rate(x, "+") for x in (effect.difference, *effect.causes.values()))
             rows.append([effect.first, *parts, CAUSES.get(effect.cause or "", "none is clear")])
     return TextTable("Where each difference comes from, in points", rows)
+
+
+def _pruning(budget: Standing) -> TextTable:
+    by_name = {outcome.cell.name: outcome for outcome in budget.outcomes}
+    rows = [["Cell", "Less", "Delivered", "Verdict", "Tokens, % of the other's"]]
+    for contest in budget.pruning:
+        pruned, whole = by_name[contest.first], by_name[contest.second]
+        delivered = show_rate(contest.difference, "+"), contest.verdict
+        tokens = f"{100 * pruned.tokens / whole.tokens:.0f}"
+        rows.append([contest.first, f"#{whole.number}", *delivered, tokens])
+    return TextTable("Each cell less the same without pruning, in points", rows)
 
 
 def _returned(outcome: Outcome) -> dict[str, Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from calm_jax._util.results import Result, result
 from calm_jax.study import wording
-from calm_jax.study.contests import Effect, compare_cells, explain
+from calm_jax.study.contests import Contest, Effect, compare_cells, explain
 from calm_jax.study.outcome import Outcome, cut_off_share, is_mostly_cut_off
 from calm_jax.study.run import StudyFolder
 from calm_jax.study.settings import MODES, Cell
@@ -49,6 +49,7 @@ class Standing:
         by_mode = {mode: [o for o in done if o.cell.labels["mode"] == mode] for mode in MODES}
         self.modes = {mode: cells for mode, cells in by_mode.items() if cells}
         self.effects = list(self._effects())
+        self.pruning = list(self._pruning(done))
         # The tuning questions alone choose. Of equals, the one listed first wins.
         candidates = by_mode["resources"] or by_mode["attempts"]
         self.ranked = sorted(candidates, key=lambda outcome: -round(outcome.tuning, 9))
@@ -61,6 +62,14 @@ class Standing:
             reference = references.setdefault(_family(outcome.cell), outcome)
             if reference is not outcome:
                 yield explain(outcome, reference)
+
+    def _pruning(self, done: list[Outcome]) -> Iterator[Contest]:
+        """Each cell that prunes, against the first that differs only in that."""
+        whole = [outcome for outcome in done if outcome.cell.is_independent]
+        for outcome in done:
+            if outcome.cell.procedure.strategy == "prune":
+                alike = [other for other in whole if _system(other.cell) == _system(outcome.cell)]
+                yield from (compare_cells(outcome, other) for other in alike[:1])
 
     def recommendation(self) -> Recommendation:
         if not self.ranked:
@@ -80,11 +89,12 @@ class Standing:
         if contest:
             rival = self._describe(contest.second)
             sentences.append(wording.contest(rival, contest, self.settings.tolerance))
+        sentences += [*self._on_compression(best.cell), *self._on_pruning(), *self._caveats()]
         return Recommendation(
             cell=best.cell.name,
             rival=contest.second if contest else None,
             verdict=contest.verdict if contest else None,
-            sentence=" ".join([*sentences, *self._on_compression(best.cell), *self._caveats()]),
+            sentence=" ".join(sentences),
         )
 
     def _describe(self, name: str) -> str:
@@ -103,6 +113,11 @@ class Standing:
                 cell, reference = self._describe(effect.first), self._describe(effect.second)
                 return [wording.effect(cell, reference, effect)]
         return []
+
+    def _on_pruning(self) -> list[str]:
+        contests = {contest.first: contest for contest in self.pruning}
+        names = [outcome.cell.name for outcome in self.ranked if outcome.cell.name in contests]
+        return [wording.pruning(self._describe(name), contests[name]) for name in names[:1]]
 
     def _caveats(self) -> Iterator[str]:
         unfinished = sum(outcome.is_unfinished for outcome in self.outcomes)
@@ -123,6 +138,12 @@ def _no_cell(sentence: str) -> Recommendation:
 def _family(cell: Cell) -> tuple[object, ...]:
     """The same for cells that differ only in weights and cache."""
     return *map(cell.labels.get, ("mode", "model", "decoding")), cell.verifies
+
+
+def _system(cell: Cell) -> tuple[object, ...]:
+    """The same for cells that differ only in how they spend their budget."""
+    labels = [cell.labels[axis] for axis in ("mode", "model", "weights", "kv")]
+    return *labels, cell.verifies, cell.procedure.drawing
 
 
 def _is_compressed(cell: Cell) -> bool:

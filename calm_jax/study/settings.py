@@ -6,11 +6,13 @@ import re
 from typing import Annotated, Literal, NamedTuple, Self
 
 from calm_jax._util.config import Bound, Count, Fraction, Natural, Positive
+from calm_jax._util.types import JsonObject
 from calm_jax.answers.tasks.task import Task, open_task
 from calm_jax.cache.size import parse_bytes
 from calm_jax.compress.methods import METHODS
 from calm_jax.errors import InputError
 from calm_jax.experiments.grid import Labels
+from calm_jax.sample.confidence import WINDOW
 from calm_jax.settings.base import Settings
 from calm_jax.settings.common import Precision
 from calm_jax.settings.sampling import Sampling
@@ -18,11 +20,21 @@ from calm_jax.settings.tasks import Prompting, Style
 from calm_jax.text.chat import Chat
 
 MODES = {"attempts": "Fixed attempts", "resources": "Fixed resources"}
-SELECTORS = "first", "majority", "weighted", "confidence", "verifier", "learned"
+SELECTORS = (
+    "first",
+    "majority",
+    "weighted",
+    "confidence",
+    "lowest_window",
+    "tail",
+    "verifier",
+    "learned",
+)
 OWN_TEXT = "questions"  # as `calibration`: further questions of the task, with their answers
 CALIBRATION_QUESTIONS = 1000
 
 _Attempts = Annotated[int, Bound(lambda n: 1 <= n <= 1024, "between 1 and 1024")]
+_SPENDING = "strategy", "batch_size", "window", "keep", "threshold_from", "warmup"
 _EXACT = "|".join(name for name, method in METHODS.items() if method.keeps_every_bit)
 _ROUNDING = "|".join(name for name, method in METHODS.items() if not method.keeps_every_bit)
 _WEIGHTS = re.compile(rf"(?:dense|({_EXACT})|({_ROUNDING})([2348])?)(\+offload)?")
@@ -92,7 +104,7 @@ class Conditions(_Keys):
 class Procedure(_Keys, Sampling):
     """One entry under `decoding`: how attempts are drawn, and how the budget is spent on them."""
 
-    strategy: Literal["independent", "early-stop", "search"] = "independent"
+    strategy: Literal["independent", "early-stop", "search", "prune"] = "independent"
     max_new_tokens: Count | None = None
     style: Style | None = None
     thinking_budget: Count | None = None
@@ -100,6 +112,19 @@ class Procedure(_Keys, Sampling):
     certainty: Fraction = 0.95
     beam: _Attempts = 2
     step: Annotated[int, Bound(lambda n: 1 <= n <= 32, "between 1 and 32")] = 4
+    window: Count = WINDOW
+    keep: Annotated[float, Bound(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 0.5
+    threshold_from: Literal["tuning", "first"] = "tuning"
+    warmup: _Attempts = 16
+
+    @property
+    def drawing(self) -> JsonObject:
+        """What decides each attempt, whatever the strategy does with it."""
+        return {key: value for key, value in self.changed().items() if key not in _SPENDING}
+
+    @property
+    def tunes_threshold(self) -> bool:
+        return self.strategy == "prune" and self.threshold_from == "tuning"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,24 +1,29 @@
-"""Three ways to spend a question's budget: independent attempts, stopping early, and search."""
+"""Ways to spend a question's budget: independent attempts, stopping early, pruning and search."""
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from scipy import special
 
+from calm_jax.answers.banks.columns import PRUNED
 from calm_jax.answers.tasks.questions import Question
+from calm_jax.study.pruning import Pruner, threshold_that_keeps
 from calm_jax.study.question import QuestionRun, Replies
 from calm_jax.study.settings import Procedure
 from calm_jax.text.columns import Row
 
-_STEPS = 4  # blocks, between looks at the clock and for a stop string that spans tokens
+_THRESHOLD_QUESTIONS = 16  # of the tuning questions
 
 
 class Engine(Protocol):
     """Runs at most `slots` attempts at a time. An attempt's number decides its draws."""
 
     slots: int
+
+    @property
+    def running(self) -> list[int]: ...
 
     def ask(self, question: Question) -> None:
         """Drops all attempts, and reads the question."""
@@ -30,8 +35,14 @@ class Engine(Protocol):
 
     def drop(self, numbers: Iterable[int]) -> None: ...
 
-    def advance(self, steps: int, until_one_ends: bool) -> tuple[Replies, Replies]:
-        """The attempts that have ended, and those that go on."""
+    def advance(self, steps: int | None, until_one_ends: bool) -> Replies:
+        """The attempts that have ended. Without `steps`, it takes a few."""
+
+    def read(self, numbers: Iterable[int]) -> Replies:
+        """Running attempts, as far as they are."""
+
+    def lowest_windows(self) -> dict[int, float]:
+        """Of the running attempts that have filled a window."""
 
     def resize(self, slots: int) -> None: ...
 
@@ -43,12 +54,17 @@ class Engine(Protocol):
 
 
 def independent(engine: Engine, run: QuestionRun, _: Procedure) -> None:
-    _keep_slots_full(engine, run, lambda: False)
+    for ended in _with_full_slots(engine, run.rules.limit):
+        run.add(ended)
+        if run.is_late:
+            return
 
 
 def early_stop(engine: Engine, run: QuestionRun, procedure: Procedure) -> None:
-    limit, certainty = run.rules.limit, procedure.certainty
-    _keep_slots_full(engine, run, lambda: is_settled(run.rows, limit, certainty))
+    for ended in _with_full_slots(engine, run.rules.limit):
+        run.add(ended)
+        if run.is_late or is_settled(run.rows, run.rules.limit, procedure.certainty):
+            return
 
 
 def is_settled(rows: Sequence[Row], limit: int, certainty: float) -> bool:
@@ -59,15 +75,37 @@ def is_settled(rows: Sequence[Row], limit: int, certainty: float) -> bool:
     return bool(first - second > limit - len(rows) or is_likelier)
 
 
-def _keep_slots_full(engine: Engine, run: QuestionRun, is_enough: Callable[[], bool]) -> None:
-    waiting, running = range(run.rules.limit), Replies()
-    while (waiting or running) and not (run.is_late or is_enough()):
-        new = waiting[: engine.slots - len(running)]
+def prune(engine: Engine, run: QuestionRun, procedure: Procedure) -> None:
+    pruner = Pruner(procedure, run.rules.threshold)
+    for ended in _with_full_slots(engine, run.rules.limit):
+        pruner.learn(ended)
+        hopeless = engine.read(pruner.hopeless(engine.lowest_windows()))
+        engine.drop(hopeless)
+        pruned = {number: reply | {"stop_reason": PRUNED} for number, reply in hopeless.items()}
+        run.add(ended | pruned)
+        if run.is_late:
+            return
+
+
+def tune_threshold(engine: Engine, tuning: Sequence[Question], procedure: Procedure) -> float:
+    """From `warmup` whole attempts at each of the first tuning questions."""
+    finished = []
+    for question in tuning[:_THRESHOLD_QUESTIONS]:
+        engine.ask(question)
+        for ended in _with_full_slots(engine, procedure.warmup):
+            finished += ended.values()
+    return threshold_that_keeps(procedure.keep, finished)
+
+
+def _with_full_slots(engine: Engine, attempts: int) -> Iterator[Replies]:
+    """Those that have ended, after every few steps."""
+    waiting = range(attempts)
+    while waiting or engine.running:
+        new = waiting[: engine.slots - len(engine.running)]
         if new:
             engine.start(new)
             waiting = waiting[len(new) :]
-        ended, running = engine.advance(_STEPS, until_one_ends=bool(waiting))
-        run.add(ended)
+        yield engine.advance(None, until_one_ends=bool(waiting))
 
 
 def search(engine: Engine, run: QuestionRun, procedure: Procedure) -> None:
@@ -76,8 +114,9 @@ def search(engine: Engine, run: QuestionRun, procedure: Procedure) -> None:
     An attempt that ends takes its slot with it, so a search has as many leaves as it had slots.
     Searches follow each other until the attempts or the time run out.
     """
-    numbers, running = itertools.count(), Replies()
+    numbers = itertools.count()
     while len(run.rows) < run.rules.limit and not run.is_late:
+        running = engine.read(engine.running)
         if not running:
             width = min(engine.slots, run.rules.limit - len(run.rows))
             engine.start(list(itertools.islice(numbers, width)))
@@ -87,8 +126,12 @@ def search(engine: Engine, run: QuestionRun, procedure: Procedure) -> None:
             kept, pruned = ranked[: procedure.beam], ranked[procedure.beam :]
             engine.drop(pruned)
             engine.fork({next(numbers): kept[i % len(kept)] for i in range(len(pruned))})
-        ended, running = engine.advance(procedure.step, until_one_ends=False)
-        run.add(ended)
+        run.add(engine.advance(procedure.step, until_one_ends=False))
 
 
-STRATEGIES = {"independent": independent, "early-stop": early_stop, "search": search}
+STRATEGIES = {
+    "independent": independent,
+    "early-stop": early_stop,
+    "prune": prune,
+    "search": search,
+}

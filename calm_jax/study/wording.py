@@ -14,6 +14,12 @@ _VERDICTS = {
     "equivalent": "The two are equivalent",
     "undecided": "The choice between them is undecided",
 }
+_GAINS = {
+    "better": "paid",
+    "worse": "lost",
+    "equivalent": "is not shown to pay",
+    "undecided": "is not shown to pay",
+}
 
 
 def budget(name: str, settings: Conditions) -> str:
@@ -56,6 +62,7 @@ def shortfalls(shares: Shortfalls) -> list[str]:
         "{:.1%} of its attempts were cut off.",
         "{:.1%} of its attempts have no answer that can be read.",
         "{:.1%} of its blocks fell back, and so were drawn at another temperature than asked.",
+        "{:.1%} of its attempts were pruned.",
     )
     return [words.format(share) for words, share in zip(sentences, shares, strict=True) if share]
 
@@ -76,13 +83,19 @@ def contest(rival: str, result: Contest, tolerance: float) -> str:
 
 def effect(what: str, reference: str, result: Effect) -> str:
     """Of the compressed cell that did best on the tuning questions."""
-    verdict = {"better": "paid", "worse": "lost"}.get(result.verdict, "is not shown to pay")
+    verdict = _GAINS[result.verdict]
     said = f"Compression {verdict}: {what} gave {_points(result.difference)} against {reference}."
     if result.causes and result.cause:
         said += (
             f" The main cause is {CAUSES[result.cause]}, at {_points(result.causes[result.cause])}."
         )
     return said
+
+
+def pruning(what: str, result: Contest) -> str:
+    """Of the pruning cell that did best on the tuning questions."""
+    gave = f"{what} gave {_points(result.difference)} against the same without pruning"
+    return f"Pruning {_GAINS[result.verdict]}: {gave}."
 
 
 def rescue(first: str) -> str:

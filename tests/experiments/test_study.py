@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -11,8 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import scripted
-import yaml
 from scipy import stats
+from scripted import assert_near, open_study, rows, study
 
 from calm_jax._util.paths import as_path
 from calm_jax.answers import decide, paired_difference
@@ -26,40 +25,9 @@ from calm_jax.study.grid import read_study
 from calm_jax.study.plots import best_by_budget, draw_map
 from calm_jax.study.report import overview, write_report
 from calm_jax.study.results import Results
-from calm_jax.study.run import StudyFolder
 from calm_jax.study.strategies import is_settled
 
-BASE = {"memory": 1000, "deadline": 2, "questions": 300, "tuning_questions": 100}
-BASE |= {"modes": ["resources"], "attempts": 4}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_wait_for_the_disk():
-    """These studies write ten thousand small files."""
-    with mock.patch("os.fsync", os.fstat):
-        yield
-
-
-def open_study(folder, scripts, launch=scripted.launch, **settings):
-    for name, script in scripts.items():
-        (folder / name).mkdir(exist_ok=True)
-        (folder / name / "config.json").write_text(json.dumps(script))
-    (folder / "study.yaml").write_text(yaml.safe_dump(BASE | {"models": [*scripts]} | settings))
-    return StudyFolder(read_study(str(folder / "study.yaml")), as_path(folder / "out"), launch)
-
-
-def study(folder, scripts, **settings):
-    (opened := open_study(folder, scripts, **settings)).run()
-    return Results(opened)
-
-
-def rows(outcome):
-    return [json.loads(line) for line in (outcome.folder / "bank.jsonl").read_text().splitlines()]
-
-
-def assert_near(outcome, rate):
-    spread = np.sqrt(rate * (1 - rate) / outcome.tree["questions"])
-    assert abs(outcome.delivered.value - rate) <= 3.5 * spread
+pytestmark = pytest.mark.usefixtures("no_wait_for_the_disk")
 
 
 @pytest.fixture(scope="module")
@@ -354,12 +322,12 @@ def test_right_answers_that_miss_the_deadline_are_not_numerical_error(tmp_path):
         """On some reported questions, only the wrong answers are short enough to end in time."""
 
         def advance(self, *args, **kwargs):
-            ended, running = super().advance(*args, **kwargs)
+            ended = super().advance(*args, **kwargs)
             if int(self.question.id.split("-")[-1]) < 300:
-                return ended, running
+                return ended
             self.now += 0.5
             stalled.add(self.question.id)
-            return {n: r for n, r in ended.items() if int(r["text"]) >= 1000}, running
+            return {n: r for n, r in ended.items() if int(r["text"]) >= 1000}
 
     def launch(_, cell, model, folder):
         engine = (scripted.Scripted if cell.labels["kv"] == "exact" else Stalling)(rate=0.9)

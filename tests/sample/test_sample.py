@@ -75,6 +75,7 @@ def test_rows_hold_the_models_own_signals(folder, token_bank):
         p = special.softmax(np.array(logits, float)[len(prompt) - 1 :][: len(new)], axis=1)
         expected = {
             "log_probability": np.log(p[np.arange(len(new)), new]).mean(),
+            "lowest_window": np.log(p[np.arange(len(new)), new]).mean(),  # it is shorter than one
             "entropy": stats.entropy(p, axis=1).mean(),
             "margin": np.diff(np.sort(p)[:, -2:]).mean(),
         }

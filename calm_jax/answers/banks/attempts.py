@@ -23,7 +23,7 @@ class Attempts:
     counts: np.ndarray
     # For each attempt.
     correct: np.ndarray  # booleans, or scores from 0 to 1 if any lies between
-    answered: np.ndarray  # neither truncated nor unreadable
+    answered: np.ndarray  # not truncated, pruned or unreadable
     answers: np.ndarray | None  # places in `answer_names`, or NO_ANSWER
     categories: np.ndarray | None  # places in `category_names`
     benign: np.ndarray | None
@@ -34,6 +34,7 @@ class Attempts:
     independent: bool
     texts: list[tuple[str, list[str]]] | None  # each question with its attempts, if asked for
     truncated: int = 0
+    pruned: int = 0
     missing: int = 0  # questions that were asked, and have no attempt
     lost: int = 0  # attempts that failed or were never scored, and are in no count
     unreadable_golds: int = 0  # questions that are left out for that

@@ -22,7 +22,7 @@ from calm_jax.text.columns import Row
 
 UNKNOWN = -2  # an answer, a category or a flag that the row does not give
 
-_CODES = "question attempt file line answer category benign truncated finding text"
+_CODES = "question attempt file line answer category benign truncated pruned finding text"
 
 _Codes = dict[str, np.ndarray]
 
@@ -117,7 +117,9 @@ class Collected:
                 "grouped by their spelling alone."
             )
 
-        warnings += findings(name, codes["finding"], codes["correct"], codes["truncated"], answered)
+        cut_off = (codes["truncated"] == 1) & (codes["pruned"] == 0)
+        unread = ~answered & (codes["truncated"] == 0)
+        warnings += findings(name, codes["finding"], codes["correct"], cut_off, unread)
         missing = notes.asked[name] - self.questions.keys() - self.unreadable
         if missing:
             warnings.append(
@@ -146,7 +148,8 @@ class Collected:
             category_names=list(self.categories),
             independent=self.independent,
             texts=texts,
-            truncated=int(codes["truncated"].sum()),
+            truncated=int(cut_off.sum()),
+            pruned=int(codes["pruned"].sum()),
             missing=len(missing),
             lost=self.lost,
             unreadable_golds=len(self.unreadable - self.questions.keys()),

@@ -15,6 +15,7 @@ NO_ATTEMPT = "If this row is a total or a remark, and no attempt, delete it."
 
 STOP_REASONS = ("eos", "stop", "length")
 DEADLINE = "deadline"  # the stop reason of a study's question without any attempt in time
+PRUNED = "pruned"  # that of an attempt which a study stopped for its low confidence
 TRUNCATED = (
     "length",
     "max_tokens",
@@ -25,8 +26,10 @@ TRUNCATED = (
     "repetition",
     "truncated",
     DEADLINE,
+    PRUNED,
 )
-SIGNALS = ("log_probability", "entropy", "margin", "agreement", "confidence")
+LOWEST_WINDOW, TAIL = "lowest_window", "tail"
+SIGNALS = ("log_probability", "entropy", "margin", "agreement", "confidence", LOWEST_WINDOW, TAIL)
 _OF_STUDIES = ("returned", "latency", "peak_bytes")
 _COSTS = "tokens", "seconds", "verifier_seconds"
 _OF_TEMPERATURE = "fallback_share", "signal_temperature"
@@ -75,6 +78,10 @@ def is_cut_off(row: Row) -> bool:
     return ("stop_reason" in row and label(row["stop_reason"]).lower() in TRUNCATED) or (
         "finish_reason" in row and label(row["finish_reason"]).lower() in TRUNCATED
     )
+
+
+def is_pruned(row: Row) -> bool:
+    return "stop_reason" in row and label(row["stop_reason"]).lower() == PRUNED
 
 
 def verdict_in(cell: object) -> Score | None:

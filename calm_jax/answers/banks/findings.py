@@ -39,11 +39,11 @@ def regraded(found: np.ndarray, correct: np.ndarray) -> dict[str, int] | None:
 
 
 def findings(
-    name: str, found: np.ndarray, correct: np.ndarray, truncated: np.ndarray, answered: np.ndarray
+    name: str, found: np.ndarray, correct: np.ndarray, cut_off: np.ndarray, unread: np.ndarray
 ) -> Iterator[str]:
     faults = {
-        "were cut off, and count as wrong. Allow them more tokens.": truncated,
-        f"have no answer that can be read. {_ASK}": ~answered & (truncated == 0),
+        "were cut off, and count as wrong. Allow them more tokens.": cut_off,
+        f"have no answer that can be read. {_ASK}": unread,
         **{what: found & finding for finding, what in _WARNINGS.items()},
     }
     for what, rows in faults.items():

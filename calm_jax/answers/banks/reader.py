@@ -16,6 +16,7 @@ from calm_jax.answers.banks.columns import (
     NO_ATTEMPT,
     NUMBERS,
     is_cut_off,
+    is_pruned,
     number,
     truth,
     verdict_in,
@@ -224,7 +225,8 @@ class _RowReader:
         attempt = label(get("attempt"))
         category = self._tag(row["category"]) if "category" in row else ""
         benign = truth(row["benign"], "benign") if "benign" in row else None
-        if "independent" in row and truth(row["independent"], "independent") is False:
+        pruned = is_pruned(row)
+        if pruned or ("independent" in row and truth(row["independent"], "independent") is False):
             system.independent = False
         system.codes.fromlist(
             [
@@ -236,6 +238,7 @@ class _RowReader:
                 system.categories[category] if category else UNKNOWN,
                 UNKNOWN if benign is None else benign,
                 truncated,
+                pruned,
                 finding,
                 hash(text),
             ]

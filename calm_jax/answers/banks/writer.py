@@ -18,6 +18,7 @@ from calm_jax._util.paths import Path, PathLike, as_path, is_file, is_folder, is
 from calm_jax._util.types import JsonObject
 from calm_jax.answers.banks.columns import (
     FORMAT_VERSION,
+    PRUNED,
     RECORD,
     SIGNALS,
     STOP_REASONS,
@@ -45,10 +46,11 @@ def attempt_row(
     seconds: float,
     **signals: float,
 ) -> Row:
-    """A graded row. `signals` are log_probability, entropy and margin, or agreement."""
-    if stop_reason not in STOP_REASONS or not signals.keys() <= set(SIGNALS):
+    """A graded row. `signals` have the names of a bank's columns, such as log_probability."""
+    if stop_reason not in (*STOP_REASONS, PRUNED) or not signals.keys() <= set(SIGNALS):
         raise ValueError(f"Expected one of {STOP_REASONS}, and signals among {SIGNALS}.")
-    answer, correct = (None, False) if stop_reason == "length" else task.grade(question, text)
+    is_unfinished = stop_reason in ("length", PRUNED)
+    answer, correct = (None, False) if is_unfinished else task.grade(question, text)
     tags = {name: getattr(question, name) for name in ("category", "domain", "pair_id")}
     return {
         "system": system,

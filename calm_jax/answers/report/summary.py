@@ -16,6 +16,8 @@ NAMES = {
     "majority": "Majority vote",
     "weighted": "Weighted vote",
     "confidence": "Highest confidence",
+    "lowest_window": "Most confident lowest window",
+    "tail": "Most confident tail",
     "verifier": "Verifier",
     "learned": "Learned from signals",
     "length_only": "Learned from length",
@@ -34,6 +36,7 @@ _SHORTFALLS = {
     "lost_attempts": "{lost_attempts:,} failed or unscored attempts left out",
     "partly_correct": "{partly_correct:,} partly correct",
     "truncated": "{truncated:,} cut off",
+    "pruned": "{pruned:,} pruned",
     "unreadable": "{unreadable:,} unreadable",
     "other_temperature": "{other_temperature:,} drawn in part at another temperature "
     "({fallback_share:.1%} of blocks)",
@@ -129,7 +132,8 @@ def _headline(figures: Figures) -> str:
 
 def _shortfalls(tree: FigureTree) -> list[str]:
     asked = tree["questions"] + tree.get("missing_questions", 0) + tree.get("unreadable_golds", 0)
-    counts = tree | {"asked": asked, "unreadable": tree["unanswered"] - tree["truncated"]}
+    unreadable = tree["unanswered"] - tree["truncated"] - tree.get("pruned", 0)
+    counts = tree | {"asked": asked, "unreadable": unreadable}
     return [words.format(**counts) for name, words in _SHORTFALLS.items() if counts.get(name)]
 
 

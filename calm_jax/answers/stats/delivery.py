@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calm_jax.answers.banks.attempts import Attempts
-from calm_jax.answers.banks.columns import SIGNALS
+from calm_jax.answers.banks.columns import LOWEST_WINDOW, SIGNALS, TAIL
 from calm_jax.answers.stats.intervals import FigureTree
 from calm_jax.answers.stats.learned import (
     FOLDS,
@@ -47,7 +47,13 @@ def find_selectors(
         selectors["majority"] = vote(answers, np.ones(len(answers)))
         if confidence is not None and not np.any(confidence < 0):
             selectors["weighted"] = vote(answers, confidence)
-    scores = {"confidence": confidence, "verifier": numbers.get("verifier_score"), **predictions}
+    scores = {
+        "confidence": confidence,
+        LOWEST_WINDOW: numbers.get(LOWEST_WINDOW),
+        TAIL: numbers.get(TAIL),
+        "verifier": numbers.get("verifier_score"),
+        **predictions,
+    }
     return selectors | {name: best(one) for name, one in scores.items() if one is not None}
 
 
