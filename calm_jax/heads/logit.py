@@ -45,6 +45,7 @@ class LogitHeadConfig(TokenHeadConfig):
     rank: Count | None = None  # of the logits, by default half of the width
     signal: Positive = 0.8  # at the last step
     in_order: bool = False  # a token reads only those before it, and the second is drawn once
+    temperature: Positive = 1.0  # divides the network's logits in drawing, and not in training
 
     @property
     def learns_distributions(self) -> bool:
@@ -142,7 +143,8 @@ class LogitHead(nnx.Module):
         return self.GAIN * self.out(self.norm(self.blocks(x)))
 
     def _logits(self, scorer: Array) -> Array:
-        return self.token_embedding.weight.matmul(scorer, transposed=True).astype(jnp.float32)
+        logits = self.token_embedding.weight.matmul(scorer, transposed=True).astype(jnp.float32)
+        return logits / self.config.temperature
 
     def _first(self, state: Array) -> Array:
         hidden, last = jnp.split(state, [self.width], -1)

@@ -22,6 +22,7 @@ from calm_jax._util.types import Json, JsonObject
 from calm_jax._util.yaml_files import read_yaml
 from calm_jax.errors import InputError
 from calm_jax.heads import HEADS
+from calm_jax.heads.logit import LogitHeadConfig
 from calm_jax.models import (
     MODELS,
     AnyModelConfig,
@@ -85,6 +86,15 @@ class TrainConfig(Config):
     seed: Natural = 0
     dtype: Literal["float32", "bfloat16"] | None = None  # by platform
 
+    @property
+    def head_takes_temperature(self) -> bool:
+        """Whether it learns at 1, and sharpens its own logits by `teacher.temperature`.
+
+        A small student of sharpened targets would hedge between the tokens that they may favour.
+        """
+        head = self.model.head if isinstance(self.model, CalmConfig) else None
+        return isinstance(head, LogitHeadConfig) and head.in_order
+
     def step_key(self, step: int | jax.Array) -> jax.Array:
         """The key of the loss's draws, once `step` steps are done."""
         return jax.random.fold_in(jax.random.split(jax.random.key(self.seed))[1], step)
@@ -142,7 +152,7 @@ def load_config(
         config = from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
         if isinstance(config.model, CalmConfig):
             config.model.check_head(autoencoder)
-        return config
+        return _with_the_teachers_temperature(config)
 
     try:
         config = resolve(name)
@@ -156,6 +166,13 @@ def load_config(
     if "optimizer.decay_until" in given_keys(name, changes, config):
         return config
     return decaying_to_the_end(config)
+
+
+def _with_the_teachers_temperature(config: TrainConfig) -> TrainConfig:
+    if not config.head_takes_temperature or config.teacher.temperature == 1:
+        return config
+    head = {"temperature": config.teacher.temperature}
+    return from_dict(TrainConfig, _merge(config.to_dict(), {"model": {"head": head}}))
 
 
 def _keeping_code_size(
@@ -259,6 +276,8 @@ def _starting_from(init: AnyModelConfig, name: str, raw: JsonObject) -> JsonObje
         )
     # What was imported never saw documents end, and is taught to.
     start = {k: "documents" if k == "packing" else v for k, v in init.to_dict().items()}
+    if isinstance(init, CalmConfig) and isinstance(init.head, LogitHeadConfig):
+        start = _merge(start, {"head": {"temperature": 1.0}})  # its teacher's, and not this run's
     return raw | {"model": start} if name in presets() else _merge({"model": start}, raw)
 
 

@@ -75,7 +75,7 @@ def describe_run(
         ],
         "autoencoder": None if start.autoencoder is None else _describe(start.autoencoder),
         "init": None if start.model is None else _describe(start.model),
-        "teacher": _describe_teacher(start.teacher),
+        "teacher": _describe_teacher(start.teacher, config),
         "files": file_sums(data.tokenizer.files()),
         "provenance": [_provenance(config)],
     }
@@ -156,10 +156,10 @@ def _changes(stored: JsonObject, wanted: JsonObject, step: int) -> list[str]:
     ]
 
 
-def _describe_teacher(teacher: Teacher | None) -> JsonObject | None:
+def _describe_teacher(teacher: Teacher | None, config: TrainConfig) -> JsonObject | None:
     if teacher is None:
         return None
-    return _describe(teacher.model) | {"temperature": trained_temperature(teacher)}
+    return _describe(teacher.model) | {"temperature": trained_temperature(teacher, config)}
 
 
 def _describe(model: Model) -> JsonObject:

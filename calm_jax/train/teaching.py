@@ -49,7 +49,7 @@ def make_teacher(
         vocab_size=config.model.vocab_size,
         pad=tokenizer.pad,
         ends=tokenizer.stops if task.packing == "documents" else (),
-        temperature=config.teacher.temperature,
+        temperature=1.0 if config.head_takes_temperature else config.teacher.temperature,
         weight=config.teacher.weight,
         draws=_needs_draws(config),
     )
@@ -63,14 +63,14 @@ def require_untaught(config: TrainConfig) -> None:
 
 def _needs_draws(config: TrainConfig) -> bool:
     """A CALM head averages over a block's earlier tokens, so those need the temperature too."""
-    if not isinstance(config.model, CalmConfig):
+    if not isinstance(config.model, CalmConfig) or config.head_takes_temperature:
         return False
     return config.teacher.temperature != 1 or not config.model.head.learns_distributions
 
 
-def trained_temperature(teacher: Teacher) -> float:
+def trained_temperature(teacher: Teacher, config: TrainConfig) -> float:
     """The student's. The teacher may have had a teacher of its own."""
-    return teacher.curriculum.temperature * teacher.model.config.trained_temperature
+    return config.teacher.temperature * teacher.model.config.trained_temperature
 
 
 def on_mesh(teacher: Teacher, task: TrainingTask, mesh: Mesh) -> Teacher:

@@ -105,17 +105,19 @@ def test_with_a_silent_network_the_loss_is_what_the_channel_leaves_unknown():
     assert (first, later) == pytest.approx((np.log(3), 2 * expected), rel=0.02)
 
 
-def test_in_order_each_token_is_drawn_from_the_law_that_its_loss_trains():
+@pytest.mark.parametrize("temperature", [1, 2])
+def test_in_order_each_token_is_drawn_from_the_law_that_its_loss_trains(temperature):
     """With K = 3 two steps leave nothing to guess, so the losses are the block's likelihood."""
     targets = np.array(list(itertools.product(range(3), repeat=3)))
 
     @jax.jit
     def score_and_sample(key):
-        model = jax.tree.map(lambda x: 5 * x, head(InOrderHead, in_order=True, signal=1e-9))
+        built = head(InOrderHead, in_order=True, signal=1e-9, temperature=temperature)
+        model = jax.tree.map(lambda x: 5 * x, built)
         state = model.state(jnp.linspace(-1, 1, 8), jnp.array([0, 2, 1]))
         states, nothing = jnp.tile(state, (27, 1)), jnp.zeros((27, 2, 2))
         scorer, table = model._scoring(states, targets, nothing, jnp.full((27, 1, 1), 1e-9))
-        later = cross_entropy(scorer, table, targets[:, 1:]).sum(-1)
+        later = cross_entropy(scorer / temperature, table, targets[:, 1:]).sum(-1)
         first = -jax.nn.log_softmax(model.first_logits(state))[targets[:, 0]]
         return first + later, model.sample(state, key, 40_000)
 

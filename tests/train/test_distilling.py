@@ -98,6 +98,22 @@ def test_a_compressed_teacher_teaches_calm(calm, data, teacher, autoencoder_run,
     assert json.loads((tmp_path / "run" / "calm-run.json").read_text())["teacher"]["sha256"]
 
 
+def test_a_head_in_order_learns_as_at_1_and_keeps_the_temperature(calm, data, teacher, tmp_path):
+    codes = tmp_path / "codes"
+    calm("train", "tiny-autoencoder", *SHORT, "steps=1", "--data", data, "--out", codes)
+    models = "--init", teacher, "--teacher", teacher, "--autoencoder", codes
+    run = "tiny-calm", *SHORT, "steps=3", "min_reconstruction=0", *models, "--data", data
+    for temperature in 1, 0.5:
+        out = tmp_path / str(temperature)
+        calm("train", *run, f"teacher.temperature={temperature}", "--out", out)
+    warm, cold = (calm_jax.load(tmp_path / name).model for name in ("1", "0.5"))
+    assert losses(tmp_path / "1") == losses(tmp_path / "0.5")
+    assert cold.config.trained_temperature == 0.5
+    state = warm(np.arange(8)[None])
+    np.testing.assert_allclose(cold.first_logits(state), 2 * warm.first_logits(state), rtol=1e-6)
+    assert calm_jax.preset("finetune", init=cold).model.head.temperature == 1
+
+
 def test_what_cannot_work_is_refused(calm, data, teacher, student, autoencoder_run, tmp_path):
     foreign = hugging_face_folder("llama3", tmp_path)
     for arguments, cause in [
