@@ -30,13 +30,13 @@ def may_plot(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _drawing(
-    image: io.BytesIO, panels: int, height: float, rows: int = 1
+    image: io.BytesIO, panels: int, height: float, rows: int = 1, width: float = 4.5
 ) -> Iterator["np.ndarray"]:
     """Labels are never read as formulas."""
     import matplotlib.figure  # slow to import
 
     with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
-        size = 4.5 * panels, height * rows
+        size = width * panels, height * rows
         whole = matplotlib.figure.Figure(figsize=size, layout="constrained")
         yield whole.subplots(rows, panels, squeeze=False).ravel()
         whole.savefig(image, format="png", dpi=130, metadata={"Software": _MARK})
@@ -44,11 +44,11 @@ def _drawing(
 
 @contextlib.contextmanager
 def figure(
-    path: Path, panels: int = 1, height: float = 3.4, rows: int = 1
+    path: Path, panels: int = 1, height: float = 3.4, rows: int = 1, width: float = 4.5
 ) -> Iterator["np.ndarray"]:
-    """Yields the axes, row after row, and then saves them as a PNG."""
+    """Yields the axes, row after row, and then saves them as a PNG. Sizes are per panel."""
     image = io.BytesIO()
-    with _drawing(image, panels, height, rows) as axes:
+    with _drawing(image, panels, height, rows, width) as axes:
         yield axes
     make_folder(path.parent)
     write_atomically(path, image.getvalue())

@@ -67,8 +67,8 @@ class Drawing(Prompting, Chatting, OwnEngine, Serving):
     task: Annotated[
         PathLike,
         Help(
-            "addition, lookup, math-physics, gsm8k, math500, aime24, aime25, mmlu-pro, "
-            "hf:OWNER/NAME[/CONFIG][:SPLIT] or a file.",
+            "addition, lookup, multiplication, math-physics, gsm8k, math500, aime24, aime25, "
+            "mmlu-pro, hf:OWNER/NAME[/CONFIG][:SPLIT] or a file.",
             "NAME_OR_FILE",
         ),
     ]

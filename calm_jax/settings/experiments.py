@@ -64,7 +64,8 @@ class Sweeping(CommonKeys):
 @dataclasses.dataclass(frozen=True)
 class Studying(CommonKeys):
     study: Annotated[
-        PathLike, Help("A study's YAML file, or tiny-study or smollm2-study.", is_argument=True)
+        PathLike,
+        Help("A YAML file, or tiny-study, smollm2-study or scratchpad-study.", is_argument=True),
     ]
     out: Annotated[PathLike | None, Help("The study's folder. One that exists resumes.", "DIR")] = (
         None

@@ -1,11 +1,12 @@
-"""A study's pictures: accuracy against cost, and the best cell for each budget."""
+"""A study's pictures: accuracy against cost, paired differences, and each budget's best cell."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from calm_jax.answers.report.summary import show_rate
+from calm_jax.answers.stats.intervals import Estimate
 from calm_jax.cache.size import show_bytes
 from calm_jax.study.outcome import Outcome, is_mostly_cut_off
 
@@ -61,6 +62,19 @@ def draw_frontier(done: list[Outcome], cost: str, axes: "Axes", has_legend: bool
         axes.figure.legend(
             handles, names, ncols=columns, loc="outside lower center", fontsize=8, frameon=False
         )
+
+
+def draw_differences(differences: Mapping[str, Estimate], axes: "Axes") -> None:
+    """A line for each, from the top. One whose interval leaves out zero is coloured."""
+    for line, difference in enumerate(differences.values()):
+        value, low, high = (100 * x for x in difference)
+        colour = "C0" if low > 0 else "C3" if high < 0 else "grey"
+        axes.hlines(line, low, high, colour, linewidth=2)
+        axes.plot(value, line, "o", color=colour)
+    axes.axvline(0, color="k", linewidth=1)
+    axes.set_yticks(range(len(differences)), list(differences), fontsize=9)
+    axes.set_ylim(len(differences) - 0.5, -0.5)
+    axes.set_xlabel("Correct answers gained, in points, with 95% intervals")
 
 
 def best_by_budget(timed: Sequence[Outcome]) -> dict[tuple[float, float], Outcome]:

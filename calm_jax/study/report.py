@@ -16,6 +16,7 @@ from calm_jax._util.results import Result, result
 from calm_jax._util.types import JsonObject
 from calm_jax.answers.report.page import draw_at_k, render
 from calm_jax.answers.report.summary import TextTable, show_number, show_rate, system_tables
+from calm_jax.answers.stats.intervals import Estimate
 from calm_jax.answers.stats.scoring import with_intervals
 from calm_jax.cache.size import show_bytes
 from calm_jax.sample.bank import stored_rows
@@ -24,7 +25,7 @@ from calm_jax.study.cell import BANK
 from calm_jax.study.contests import Effect
 from calm_jax.study.forecast import Forecast
 from calm_jax.study.outcome import Outcome
-from calm_jax.study.plots import COSTS, best_by_budget, draw_frontier, draw_map
+from calm_jax.study.plots import COSTS, best_by_budget, draw_differences, draw_frontier, draw_map
 from calm_jax.study.results import Recommendation, Results, Standing
 from calm_jax.study.settings import MODES
 from calm_jax.text.columns import Row
@@ -114,12 +115,27 @@ def _write_plots(results: Results, out: Path) -> None:
     if timed:
         with figure(out / "map.png", height=4.2) as (axes,):
             draw_map(timed, axes)
+    gains = _gains(results)
+    if gains:
+        with figure(out / "effects.png", height=1 + 0.3 * len(gains), width=9) as (axes,):
+            draw_differences(gains, axes)
     for mode in MODES:
         done = [outcome for budget in results.budgets for outcome in budget.modes.get(mode, ())]
         if done:
             with figure(out / f"frontier-{mode}.png", panels=2, height=4.2) as panels:
                 for axes, cost in zip(panels, COSTS, strict=True):
                     draw_frontier(done, cost, axes, has_legend=cost == "memory")
+
+
+def _gains(results: Results) -> dict[str, Estimate]:
+    """Of each compression and each pruning, named by the cells' numbers in the report."""
+    numbers = {outcome.cell.name: outcome.number for outcome in results.outcomes}
+    gains = {}
+    for budget in results.budgets:
+        for contest in [*budget.effects, *budget.pruning]:
+            pair = f"#{numbers[contest.first]} less #{numbers[contest.second]}"
+            gains[f"{contest.first[-60:]} ({pair})"] = contest.difference
+    return gains
 
 
 def _mapped(results: Results) -> list[Outcome]:

@@ -1,6 +1,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from helpers import shared
 
@@ -25,10 +26,11 @@ def test_generated_questions_are_stable_and_different(name):
             assert task.stop[0] not in reply
 
 
-def test_generated_golds_are_right():
-    def numbers(text):
-        return [int(n) for n in re.findall(r"(?<!\^)\d+", text)]
+def numbers(text):
+    return [int(n) for n in re.findall(r"(?<!\^)\d+", text)]
 
+
+def test_generated_golds_are_right():
     for question in open_task("addition", 8000).questions:
         assert int(question.gold) == sum(numbers(question.text))
     for question in open_task("lookup").questions:
@@ -47,6 +49,25 @@ def test_generated_golds_are_right():
         assert sorted(numbers(math.text)) == sorted(numbers(physics.text))
         (law,) = (law for word, law in laws.items() if word in physics.text)
         assert law(*numbers(physics.text)) == int(physics.gold)
+
+
+def test_every_step_of_a_long_multiplication_holds_and_fits_the_default_limit():
+    task = open_task("multiplication", 500, Prompting(style="steps"))
+    for question in task.questions:
+        a, b = numbers(question.text)
+        assert int(question.gold) == a * b
+        assert len(task.completion(question)) < task.max_new_tokens
+        for line in question.solution.strip().splitlines():
+            state, subtraction, *steps = line.split()
+            factor, left, total = numbers(state)
+            assert factor * left + total == a * b
+            before, part, after = map(int, re.split("[-=]", subtraction))
+            assert (before, after) == (left, left - part)
+            for step in steps:
+                sides = [[numbers(term) for term in side.split("+")] for side in step.split("=")]
+                assert len({sum(map(np.prod, side)) for side in sides}) == 1
+            digits = [step[-1] for step in steps[:-1]]
+            assert int(steps[-1][-2:] + "".join(reversed(digits))) == total + a * part
 
 
 def test_prompts_from_a_file(tmp_path):

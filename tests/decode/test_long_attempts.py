@@ -10,15 +10,19 @@ from helpers import random_transformer
 
 from calm_jax import CacheFormat
 from calm_jax.cache import size
+from calm_jax.decode.batch import Attempt
 from calm_jax.decode.loop import LoopRules
+from calm_jax.decode.prompts import Ending, Prompts
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.scheduler import Request, Scheduler
+from calm_jax.decode.signals import Observed, Observer
 from calm_jax.decode.tree import Tree
 from calm_jax.kernels.native import library
 from calm_jax.kernels.paged_attention import prefixes
 from calm_jax.kernels.paged_attention.pages import Sharing
 from calm_jax.models.base import cache_shape
 from calm_jax.study.engine import _temporaries
+from calm_jax.text.tokenizer import Tokenizer
 
 RULES = LoopRules(Sampler(), stops=(0, 1))
 WIDTH = 64
@@ -46,6 +50,24 @@ def test_reading_prompts_together_draws_the_same_tokens(monkeypatch):
     assert batch.room.sharing == Sharing(prefixes=3, sequences=4)
     assert attend.called
     assert together == apart
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_stop_string_is_seen_in_the_newest_blocks_and_only_there(seed):
+    rng, tokenizer, stop = np.random.default_rng(seed), Tokenizer.train([""], 260), "\nFrageé:"
+    observer = Observer(Sampler())
+    model = mock.Mock(context=1000, block_size=1)
+    with mock.patch("calm_jax.decode.prompts.without_padding_rows"):
+        prompts = Prompts(model, tokenizer, [[5]], observer, Ending(900, [stop]), truncate=False)
+    before = "x" * 40 + "\nFrage " * int(rng.integers(20))
+    [tokens] = tokenizer.encode_sequels([before + stop + "y" * 20])
+    attempt, end = Attempt(0, 1, np.zeros(2)), len(before) + len(stop.encode())
+    while attempt.drawn < end:
+        new = np.array(tokens[attempt.drawn : attempt.drawn + rng.integers(1, 9)])
+        attempt.parts.append(Observed(new[:, None], None, None, {}))
+        attempt.drawn += len(new)
+        if attempt.drawn > 20:
+            assert prompts.may_have_stopped(attempt) == (attempt.drawn >= end)
 
 
 @functools.cache

@@ -79,6 +79,7 @@ def test_pruning_delivers_more_for_the_same_tokens_if_confidence_tells(telling):
     assert (contest["second"], contest["verdict"]) == (plain.cell.name, "better")
     assert "Pruning paid" in report["recommendation"]["sentence"]
     assert "What pruning changed" in Path(report["report"]).read_text()
+    assert Path(report["report"]).with_name("effects.png").exists()
 
 
 def test_pruning_is_no_gain_if_confidence_tells_nothing(tmp_path):

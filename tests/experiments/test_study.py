@@ -335,7 +335,7 @@ def test_right_answers_that_miss_the_deadline_are_not_numerical_error(tmp_path):
 
     [effect] = study(tmp_path, {"a": {}}, launch=launch, kv="exact,k4v2").budgets[0].effects
     parts = {name: part.value for name, part in effect["causes"].items()}
-    lost = len(stalled) / BASE["questions"]
+    lost = len(stalled) / scripted.BASE["questions"]
     assert 0.2 < lost < 0.8
     assert parts == pytest.approx({"numerical": 0, "attempts": -lost, "selection": 0})
 

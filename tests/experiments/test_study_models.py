@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from operator import call
 from pathlib import Path
 
 import jax
@@ -19,10 +20,14 @@ from helpers import (
 )
 
 from calm_jax import CacheFormat, load
+from calm_jax._util.paths import as_path
 from calm_jax.decode import loop
 from calm_jax.decode.sampler import Sampler
 from calm_jax.decode.tree import Tree
 from calm_jax.models.base import branches, cache_shape
+from calm_jax.sample.bank import stored_rows
+from calm_jax.study.grid import read_study
+from calm_jax.study.run import StudyFolder
 
 pytestmark = pytest.mark.distributed
 
@@ -113,6 +118,32 @@ def test_a_study_survives_a_kill_and_a_crash_and_draws_what_sample_draws(calm, t
     parameters = sum(x.size for x in jax.tree.leaves(load(model).model))
     assert cell["memory"]["weights"] == 4 * parameters
     assert 0 < cell["memory"]["temporaries"] < cell["peak_bytes"] == sum(cell["memory"].values())
+
+
+@pytest.mark.parametrize("family", ["token", "calm"])
+def test_pruning_stops_the_attempts_that_fall_and_changes_no_other(family, tmp_path):
+    calm = reference("energy-k2-gqa") / "calm"
+    model = calm if family == "calm" else hugging_face_folder("llama3", tmp_path)
+    rows = ({"question": f"w{n} w7", "gold": f"w{n}"} for n in range(1, 4))
+    (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"task": "task.jsonl", "questions": 2, "tuning_questions": 1, "attempts": 12}
+    settings |= {"models": str(model), "max_new_tokens": 32, "batch_size": 4}
+    pruned = {"strategy": "prune", "window": 8, "keep": 0.25}
+    settings |= {"decoding": {"whole": {"window": 8}, "pruned": pruned}}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+    opened = StudyFolder(read_study(str(tmp_path / "study.yaml")), as_path(tmp_path / "out"), call)
+    opened.run()
+
+    whole, pruned = (stored_rows(opened.folder(cell) / "bank.jsonl") for cell in opened.study.cells)
+    threshold, saved = opened.record(opened.study.cells[1])["threshold"], 0
+    for full, row in zip(whole, pruned, strict=True):
+        assert row["tokens"] == full["tokens"][: len(row["tokens"])]
+        saved += len(full["tokens"]) - len(row["tokens"])
+        if row["stop_reason"] == "pruned":
+            assert full["lowest_window"] - 1e-5 <= row["lowest_window"] < threshold
+        else:
+            assert row["tokens"] == full["tokens"]
+    assert saved > 0
 
 
 def test_a_study_shows_the_blocks_that_fell_back_and_the_attempts_cut_off(calm, tmp_path):

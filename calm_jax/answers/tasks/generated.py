@@ -109,12 +109,13 @@ def _multiply_and_add(a: int, part: int, total: int) -> Iterator[str]:
 class Generator(NamedTuple):
     draw: Callable[[random.Random], _Problem]
     limit: int  # of questions; safely fewer than there are different ones
+    solution_tokens: int = 0  # room for its longest worked answer, if that is long
 
 
 GENERATORS = {
     "addition": Generator(_addition, 8_000),
     "lookup": Generator(_lookup, 100_000),
-    "multiplication": Generator(_multiplication, 80_000),
+    "multiplication": Generator(_multiplication, 80_000, solution_tokens=544),
     "math-physics": Generator(_math_and_physics, 10_000),
 }
 

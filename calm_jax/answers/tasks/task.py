@@ -46,6 +46,7 @@ class Task:
     for_chat: bool = False
     asks_for_form: bool = False  # of the answer
     left_out: tuple[str, ...] = ()  # ids, for their golds
+    solution_tokens: int = 0  # that a worked answer may need, if that is known
 
     def prompt(self, question: Question) -> str:
         shots = "".join(f"{self._ask(shot)}{self.completion(shot)}\n\n" for shot in self.examples)
@@ -85,7 +86,9 @@ class Task:
         """A default that leaves room for a whole reply, unless the model thinks first."""
         if self._is_one_line:
             return 32
-        return 2048 if self.for_chat or self.asks_for_form or self.template else 256
+        if self.for_chat or self.asks_for_form or self.template:
+            return 2048
+        return max(self.solution_tokens, 256)
 
     @property
     def settings(self) -> JsonObject:
@@ -158,7 +161,8 @@ def open_task(
     if prompting.grader:
         open_grader(prompting.grader)  # fails now, not after the first attempt
 
-    if source.place in GENERATORS:
+    generator = GENERATORS.get(source.place)
+    if generator:
         asked, pool, left_out = _generate(source.name, questions, seed, prompting.grader)
     else:
         asked, pool, left_out = _read(source, prompting, shots, seed)
@@ -192,6 +196,7 @@ def open_task(
         for_chat=for_chat,
         asks_for_form=needs_form and not template and not shots,
         left_out=left_out,
+        solution_tokens=generator.solution_tokens if generator else 0,
     )
 
 
