@@ -23,7 +23,10 @@ def command(
     if settings.dry_run:
         rows = ([*c["labels"].values(), f"{c['train_flops']:.2e}", c["run"]] for c in result.cells)
         text = columns([[*result.cells[0]["labels"], "FLOPs", "run"], *rows])
-        return report(result, f"{text}\nIn all: {result.train_flops:.2e} FLOPs", as_json)
+        text += f"\nIn all: {result.train_flops:.2e} FLOPs"
+        if result.teacher_flops:
+            text += f", and the teacher's {result.teacher_flops:.2e}"
+        return report(result, text, as_json)
     text = columns(table(result.cells, rounded=True))
     plot = result.scaling_plot or result.plot
     report(result, f"{text}\nTable: {result.table}\nPlot:  {plot}", as_json)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from calm_jax.answers.banks.attempts import NO_ANSWER, Attempts
-from calm_jax.answers.banks.columns import NUMBERS, number
+from calm_jax.answers.banks.columns import NUMBERS, is_pruned, number
 from calm_jax.answers.stats.delivery import features, find_selectors
 from calm_jax.answers.stats.learned import fit_predictor
 from calm_jax.errors import InputError
@@ -44,6 +44,7 @@ def open_selector(
 ) -> Callable[[list[Row]], np.ndarray]:
     """From a question's rows to their chances of being returned. `tuning` is to learn from."""
     if name == "learned":
+        tuning = [row for row in tuning if not is_pruned(row)]
         if any(0 < row["correct"] < 1 for row in tuning):
             raise InputError(
                 "The learned selector needs right or wrong, and the grader gives scores between "

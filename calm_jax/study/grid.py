@@ -23,6 +23,7 @@ from calm_jax.study.settings import (
     CALIBRATION_QUESTIONS,
     MODES,
     OWN_TEXT,
+    PRUNING_KEYS,
     SELECTORS,
     Cell,
     Conditions,
@@ -214,6 +215,10 @@ def _require_something_to_prune(cell: Cell) -> None:
             f"A beam of {procedure.beam} would keep every prefix. It must be less than the "
             "attempts, and than batch_size."
         )
+    idle = [key for key in PRUNING_KEYS if key in procedure.changed()]
+    if idle and procedure.strategy != "prune":
+        raise InputError(f"A decoding with {idle[0]} needs `strategy: prune`.")
+    cell.require_room_to_prune(procedure.max_new_tokens or cell.settings.max_new_tokens)
     warms_up = procedure.strategy == "prune" and procedure.threshold_from == "first"
     if warms_up and procedure.warmup >= cell.most_attempts:
         raise InputError(

@@ -168,19 +168,14 @@ def _open_engine(
         limited_by_bfloat16=is_limited and not settings.dtype and _stays_in_bfloat16(model),
     )
     forks = procedure.strategy == "search"
+    window = settings.confidence_window
     with _infeasible_on(InputError):
-        engine = ModelEngine(
-            model, loaded.tokenizer, task, decoding, verifier, forks, procedure.window
-        )
+        engine = ModelEngine(model, loaded.tokenizer, task, decoding, verifier, forks, window)
+        cell.require_room_to_prune(engine.max_new_tokens)
     if forks and procedure.step * model.block_size >= engine.max_new_tokens:
         raise Infeasible(
             f"A search's first step of {procedure.step} blocks covers all {engine.max_new_tokens} "
             "new tokens, so it would never prune. Lower `step`."
-        )
-    if procedure.strategy == "prune" and procedure.window >= engine.max_new_tokens:
-        raise Infeasible(
-            f"A window of {procedure.window} tokens covers all {engine.max_new_tokens} new ones, "
-            "so nothing would be pruned. Lower `window`."
         )
     return engine
 

@@ -265,12 +265,13 @@ def _causes(budget: Standing) -> TextTable:
 
 def _pruning(budget: Standing) -> TextTable:
     by_name = {outcome.cell.name: outcome for outcome in budget.outcomes}
-    rows = [["Cell", "Less", "Delivered", "Verdict", "Tokens, % of the other's"]]
+    rows = [["Cell", "Less", "Delivered", "Verdict", "Pruned, %", "Tokens, % of the other's"]]
     for contest in budget.pruning:
         pruned, whole = by_name[contest.first], by_name[contest.second]
         delivered = show_rate(contest.difference, "+"), contest.verdict
+        share = f"{100 * pruned.shortfalls.pruned_share:.1f}"
         tokens = f"{100 * pruned.tokens / whole.tokens:.0f}"
-        rows.append([contest.first, f"#{whole.number}", *delivered, tokens])
+        rows.append([contest.first, f"#{whole.number}", *delivered, share, tokens])
     return TextTable("Each cell less the same without pruning, in points", rows)
 
 

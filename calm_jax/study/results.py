@@ -123,7 +123,13 @@ class Standing:
         unfinished = sum(outcome.is_unfinished for outcome in self.outcomes)
         if unfinished:
             yield f"{unfinished} of {len(self.outcomes)} cells are not finished."
-        caps = [outcome.binding_cap() for outcome in self.modes.get("resources", ())]
+        timed = self.modes.get("resources", [])
+        if any(o.record.get("machine") != timed[0].record.get("machine") for o in timed):
+            yield (
+                "The cells were timed on different machines or versions, so they do not compare "
+                "fairly. Delete the older cells' folders to run them again."
+            )
+        caps = [outcome.binding_cap() for outcome in timed]
         for cap in dict.fromkeys(filter(None, caps)):
             yield (
                 f"In {caps.count(cap)} of {len(caps)} cells the limit was {cap}, and not the "

@@ -32,9 +32,10 @@ SELECTORS = (
 )
 OWN_TEXT = "questions"  # as `calibration`: further questions of the task, with their answers
 CALIBRATION_QUESTIONS = 1000
+PRUNING_KEYS = "keep", "threshold_from", "warmup"
 
 _Attempts = Annotated[int, Bound(lambda n: 1 <= n <= 1024, "between 1 and 1024")]
-_SPENDING = "strategy", "batch_size", "window", "keep", "threshold_from", "warmup"
+_SPENDING = "strategy", "batch_size", *PRUNING_KEYS
 _EXACT = "|".join(name for name, method in METHODS.items() if method.keeps_every_bit)
 _ROUNDING = "|".join(name for name, method in METHODS.items() if not method.keeps_every_bit)
 _WEIGHTS = re.compile(rf"(?:dense|({_EXACT})|({_ROUNDING})([2348])?)(\+offload)?")
@@ -71,6 +72,7 @@ class Conditions(_Keys):
     batch_size: _Attempts = 64
     memory: str | None = None
     deadline: Positive | None = None
+    confidence_window: Count = WINDOW
     tolerance: Fraction = 0.02
     verifier: str | None = None
     calibration: str | None = None
@@ -112,7 +114,6 @@ class Procedure(_Keys, Sampling):
     certainty: Fraction = 0.95
     beam: _Attempts = 2
     step: Annotated[int, Bound(lambda n: 1 <= n <= 32, "between 1 and 32")] = 4
-    window: Count = WINDOW
     keep: Annotated[float, Bound(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 0.5
     threshold_from: Literal["tuning", "first"] = "tuning"
     warmup: _Attempts = 16
@@ -205,6 +206,14 @@ class Cell(NamedTuple):
     @property
     def is_independent(self) -> bool:
         return self.procedure.strategy == "independent"
+
+    def require_room_to_prune(self, max_new_tokens: int | None) -> None:
+        window = self.settings.confidence_window
+        if self.procedure.strategy == "prune" and window >= (max_new_tokens or math.inf):
+            raise InputError(
+                f"A window of {window} tokens covers all {max_new_tokens} new ones, so nothing "
+                "would be pruned. Lower confidence_window."
+            )
 
     def open_task(self) -> Task:
         return self.settings.open_task(style=self.procedure.style)

@@ -12,7 +12,7 @@ from calm_jax.data.shards import Mixture
 from calm_jax.errors import InputError
 from calm_jax.experiments.store import CellStore
 from calm_jax.io.load import locate, read_stored
-from calm_jax.models import AutoencoderConfig
+from calm_jax.models import AnyModelConfig, AutoencoderConfig
 from calm_jax.settings.base import called_with
 from calm_jax.settings.experiments import CommonKeys, Learning, Sweeping
 from calm_jax.sweep.cell import SweepCell
@@ -21,7 +21,7 @@ from calm_jax.sweep.learning import LearningResult, compare, rivals
 from calm_jax.sweep.report import SweepResult
 from calm_jax.sweep.run import Sweep
 from calm_jax.train.cost import config_flops
-from calm_jax.train.teaching import require_untaught
+from calm_jax.train.teaching import planned_teacher_flops, require_untaught
 
 
 @called_with(Sweeping)
@@ -59,13 +59,14 @@ def run_sweep(settings: Sweeping) -> SweepResult:
 
     folders = [os.fspath(name) for name in several(settings.data)]
     mixture = Mixture.open(folders) if folders else None
+    teacher = locate(settings.teacher) if settings.teacher else None
     if settings.dry_run:
         vocab_size = mixture.tokenizer.vocab_size if mixture else None
-        return _listed(cells, given, given.vocab_size if given else vocab_size)
+        teaching = read_stored(teacher).config if teacher else None
+        return _listed(cells, given, teaching, given.vocab_size if given else vocab_size)
     if not (mixture and out):
         raise InputError("Give `data` and `out`, or `dry_run`.")
     text = [os.fspath(name) for name in several(settings.valid)] or folders[:1]
-    teacher = locate(settings.teacher) if settings.teacher else None
     return Sweep(mixture, text, out, as_mesh(settings.mesh), frozen, init, teacher).run(cells)
 
 
@@ -77,11 +78,14 @@ def _autoencoder_config(path: Path) -> AutoencoderConfig:
 
 
 def _listed(
-    cells: list[SweepCell], given: AutoencoderConfig | None, vocab_size: int | None
+    cells: list[SweepCell],
+    given: AutoencoderConfig | None,
+    teacher: AnyModelConfig | None,
+    vocab_size: int | None,
 ) -> SweepResult:
     rows = []
     flops_by_autoencoder = {}
-    total = 0.0
+    total = teaching = 0.0
     for cell in cells:
         config = cell.model.resolve(vocab_size)
         frozen = given if config.model.family == "calm" else None
@@ -93,7 +97,9 @@ def _listed(
         flops = config.steps * config_flops(config, frozen)
         rows.append({"labels": cell.labels, "run": cell.folder, "train_flops": flops})
         total += flops
-    return SweepResult(cells=rows, train_flops=total + sum(flops_by_autoencoder.values()))
+        teaching += planned_teacher_flops(teacher, config) if teacher else 0
+    total += sum(flops_by_autoencoder.values())
+    return SweepResult(cells=rows, train_flops=total, teacher_flops=teaching or None)
 
 
 @called_with(Learning)

@@ -29,7 +29,7 @@ _PANELS = {
 
 @result
 class SweepResult(Result):
-    """What `run_sweep` returns. A dry run has `train_flops` in place of the files.
+    """What `run_sweep` returns. A dry run has the FLOPs in place of the files.
 
     Each cell has its `labels`, its `status`, the `path` of its run, and the scores of `evaluate`.
     """
@@ -39,6 +39,7 @@ class SweepResult(Result):
     plot: str | None = None
     scaling_plot: str | None = None
     train_flops: float | None = None
+    teacher_flops: float | None = None
 
 
 def _figures(row: JsonObject) -> JsonObject:

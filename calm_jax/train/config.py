@@ -86,6 +86,14 @@ class TrainConfig(Config):
     seed: Natural = 0
     dtype: Literal["float32", "bfloat16"] | None = None  # by platform
 
+    def __post_init__(self) -> None:
+        """A logit head's temperature follows from the run, whatever `init` or a file had."""
+        super().__post_init__()
+        if isinstance(self.model, CalmConfig) and isinstance(self.model.head, LogitHeadConfig):
+            temperature = self.teacher.temperature if self.head_takes_temperature else 1.0
+            head = dataclasses.replace(self.model.head, temperature=temperature)
+            object.__setattr__(self, "model", dataclasses.replace(self.model, head=head))
+
     @property
     def head_takes_temperature(self) -> bool:
         """Whether it learns at 1, and sharpens its own logits by `teacher.temperature`.
@@ -152,7 +160,7 @@ def load_config(
         config = from_dict(TrainConfig, _merge({"model": defaults or {}}, raw))
         if isinstance(config.model, CalmConfig):
             config.model.check_head(autoencoder)
-        return _with_the_teachers_temperature(config)
+        return config
 
     try:
         config = resolve(name)
@@ -166,13 +174,6 @@ def load_config(
     if "optimizer.decay_until" in given_keys(name, changes, config):
         return config
     return decaying_to_the_end(config)
-
-
-def _with_the_teachers_temperature(config: TrainConfig) -> TrainConfig:
-    if not config.head_takes_temperature or config.teacher.temperature == 1:
-        return config
-    head = {"temperature": config.teacher.temperature}
-    return from_dict(TrainConfig, _merge(config.to_dict(), {"model": {"head": head}}))
 
 
 def _keeping_code_size(
@@ -232,6 +233,8 @@ def _overridden(raw: JsonObject, changes: Changes) -> JsonObject:
         assign(change, _full_key(key, raw), value)
         raw = _merge(raw, change)
         head_keys |= {name for name in flatten(change) if name.startswith("model.head.")}
+    if "model.head.temperature" in head_keys and raw["model"]["head"].get("kind") == "logit":
+        raise InputError("A head's temperature comes from its teacher. Set teacher.temperature.")
     dropped = sorted(head_keys - flatten(raw).keys())
     if dropped:
         raise InputError(f"The head that a later override chooses has no {dropped[0]}.")
@@ -276,8 +279,6 @@ def _starting_from(init: AnyModelConfig, name: str, raw: JsonObject) -> JsonObje
         )
     # What was imported never saw documents end, and is taught to.
     start = {k: "documents" if k == "packing" else v for k, v in init.to_dict().items()}
-    if isinstance(init, CalmConfig) and isinstance(init.head, LogitHeadConfig):
-        start = _merge(start, {"head": {"temperature": 1.0}})  # its teacher's, and not this run's
     return raw | {"model": start} if name in presets() else _merge({"model": start}, raw)
 
 

@@ -9,7 +9,14 @@ from jax.sharding import Mesh
 from calm_jax.errors import InputError
 from calm_jax.io.load import place
 from calm_jax.io.stored import Stored
-from calm_jax.models import BlockTransformer, CalmConfig, Transformer
+from calm_jax.models import (
+    AnyModelConfig,
+    BlockTransformer,
+    BlockTransformerConfig,
+    CalmConfig,
+    Transformer,
+    TransformerConfig,
+)
 from calm_jax.models.teacher import Curriculum, Teacher
 from calm_jax.plan import flops
 from calm_jax.text.tokenizer import Tokenizer
@@ -30,10 +37,7 @@ def make_teacher(
     if config.model.family == "autoencoder":
         raise InputError("An autoencoder takes no `teacher`, since it predicts nothing.")
     if not isinstance(model, Transformer | BlockTransformer):
-        raise InputError(
-            f"`teacher` is of kind {stored.config.kind}, which has no likelihoods to teach. Give a "
-            "token model or a block decoder."
-        )
+        raise _without_likelihoods(stored.config)
     if isinstance(model, BlockTransformer) and model.block_size != size:
         raise InputError(
             f"`teacher` writes blocks of {model.block_size}, and this model of {size}. Only a "
@@ -54,6 +58,13 @@ def make_teacher(
         draws=_needs_draws(config),
     )
     return Teacher(model, curriculum)
+
+
+def _without_likelihoods(teacher: AnyModelConfig) -> InputError:
+    return InputError(
+        f"`teacher` is of kind {teacher.kind}, which has no likelihoods to teach. Give a token "
+        "model or a block decoder."
+    )
 
 
 def require_untaught(config: TrainConfig) -> None:
@@ -86,6 +97,15 @@ def as_shapes(teacher: Teacher, task: TrainingTask) -> Teacher:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype or x.dtype), node)
 
     return jax.tree.map(shapes, teacher, is_leaf=is_packed)
+
+
+def planned_teacher_flops(teacher: AnyModelConfig, config: TrainConfig) -> float:
+    """Of a whole run, from the configs alone."""
+    if not isinstance(teacher, TransformerConfig | BlockTransformerConfig):
+        raise _without_likelihoods(teacher)
+    drawn = config.model.block_size if _needs_draws(config) else 0
+    tokens = config.steps * config.data.tokens
+    return tokens * flops.teacher_flops(teacher, config.data.window, drawn)
 
 
 def teacher_flops(teacher: Teacher | None, task: TrainingTask) -> float:

@@ -107,6 +107,29 @@ def test_pruned_attempts_are_in_the_bank_and_neither_vote_nor_count_as_cut_off(c
     assert "pass_at_k" not in outcome.tree
 
 
+def test_pruned_attempts_do_not_flatter_the_learned_selectors(calm, tmp_path):
+    """The signal and the length tell nothing of the attempts that ran to their end."""
+    rng, lines = np.random.default_rng(0), []
+    for number in range(2000):
+        signal, is_right = rng.normal(), bool(rng.random() < 0.5)
+        row = {"question_id": number // 10, "lowest_window": signal, "tokens": 9}
+        pruned = {"correct": False, "stop_reason": "pruned", "tokens": 2}
+        lines.append(json.dumps(row | (pruned if signal < 0 else {"correct": is_right})))
+    (tmp_path / "bank.jsonl").write_text("\n".join(lines))
+    [system] = calm("score", tmp_path / "bank.jsonl")["systems"].values()
+    assert not system["independent"]
+    for predictor in system["predictors"].values():
+        assert predictor["auroc"] == pytest.approx(0.5, abs=0.07)
+
+
+def test_cells_of_different_versions_are_not_compared_in_silence(tmp_path):
+    def launch(job, cell, *rest):
+        return scripted.launch(job, cell, *rest) | {"machine": {"calm_jax": cell.labels["model"]}}
+
+    results = study(tmp_path, {"a": {}, "b": {}}, launch=launch, questions=3, tuning_questions=3)
+    assert "different machines or versions" in results.recommendation().sentence
+
+
 def test_the_reported_questions_do_not_move_the_threshold(telling, tmp_path):
     class Shy(Wavering):
         def confidence(self, number):
@@ -155,6 +178,8 @@ def test_a_resumed_cell_keeps_its_threshold(tmp_path):
         ({"keep": 0}, "above 0"),
         ({"threshold_from": "reported"}, "tuning"),
         ({"threshold_from": "first", "warmup": 64}, "would spare all 64"),
+        ({"max_new_tokens": 64}, "nothing would be pruned"),
+        ({"strategy": "independent"}, "needs `strategy: prune`"),
     ],
 )
 def test_settings_that_cannot_prune_are_refused(tmp_path, procedure, cause):

@@ -128,8 +128,8 @@ def test_pruning_stops_the_attempts_that_fall_and_changes_no_other(family, tmp_p
     (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {"task": "task.jsonl", "questions": 2, "tuning_questions": 1, "attempts": 12}
     settings |= {"models": str(model), "max_new_tokens": 32, "batch_size": 4}
-    pruned = {"strategy": "prune", "window": 8, "keep": 0.25}
-    settings |= {"decoding": {"whole": {"window": 8}, "pruned": pruned}}
+    pruned = {"strategy": "prune", "keep": 0.25}
+    settings |= {"confidence_window": 8, "decoding": {"whole": {}, "pruned": pruned}}
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
     opened = StudyFolder(read_study(str(tmp_path / "study.yaml")), as_path(tmp_path / "out"), call)
     opened.run()

@@ -84,6 +84,8 @@ def test_a_sweep_starts_each_cell_from_init(calm, distil, student, tmp_path):
     scoring = "eval.samples=2", "eval.max_windows=2"
     [cell] = calm("sweep", *distil, "seed=[0]", *scoring, "--out", tmp_path)["cells"]
     assert cell["loss"] == student[0]["loss"]
+    listed = calm("sweep", *distil, "seed=[0,1]", "--dry-run")
+    assert listed["teacher_flops"] == 2 * student[0]["teacher_flops"]
     assert cell["intervals"].keys() >= {"perplexity", "brier_lm"}
 
 
@@ -112,6 +114,8 @@ def test_a_head_in_order_learns_as_at_1_and_keeps_the_temperature(calm, data, te
     state = warm(np.arange(8)[None])
     np.testing.assert_allclose(cold.first_logits(state), 2 * warm.first_logits(state), rtol=1e-6)
     assert calm_jax.preset("finetune", init=cold).model.head.temperature == 1
+    again = calm_jax.preset(str(tmp_path / "0.5" / "config.yaml"), {"teacher.temperature": 1})
+    assert again.model.head.temperature == 1
 
 
 def test_what_cannot_work_is_refused(calm, data, teacher, student, autoencoder_run, tmp_path):
@@ -123,6 +127,7 @@ def test_what_cannot_work_is_refused(calm, data, teacher, student, autoencoder_r
         (("tiny-transformer", "--teacher", student[1]), "blocks of 4"),
         (("tiny-block", "--teacher", teacher), "Set window=64"),
         (("tiny-block", "teacher.temperature=0.5"), "need a --teacher"),
+        (("tiny-calm", "head.temperature=0.5"), "Set teacher.temperature"),
         (("tiny-block", "freeze=*.attention,backbon"), "freeze=backbon matches no parameter"),
         (("tiny-block", "freeze=*"), "nothing to train"),
         (("tiny-block", f"teacher={teacher}"), "as --teacher"),

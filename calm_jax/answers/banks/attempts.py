@@ -34,12 +34,16 @@ class Attempts:
     independent: bool
     texts: list[tuple[str, list[str]]] | None  # each question with its attempts, if asked for
     truncated: int = 0
-    pruned: int = 0
+    pruned: np.ndarray | None = None  # for each attempt, if any is
     missing: int = 0  # questions that were asked, and have no attempt
     lost: int = 0  # attempts that failed or were never scored, and are in no count
     unreadable_golds: int = 0  # questions that are left out for that
     regraded: dict[str, int] | None = None  # how a grader's verdicts differ from the rows' own
     rows: list[Row] | None = None  # as they were read, if asked for
+
+    @property
+    def unpruned(self) -> np.ndarray:
+        return np.ones(len(self.correct), bool) if self.pruned is None else ~self.pruned
 
     @property
     def has_partial_scores(self) -> bool:

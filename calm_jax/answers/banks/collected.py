@@ -149,7 +149,7 @@ class Collected:
             independent=self.independent,
             texts=texts,
             truncated=int(cut_off.sum()),
-            pruned=int(codes["pruned"].sum()),
+            pruned=codes["pruned"] == 1 if codes["pruned"].any() else None,
             missing=len(missing),
             lost=self.lost,
             unreadable_golds=len(self.unreadable - self.questions.keys()),

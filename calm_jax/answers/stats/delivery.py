@@ -111,26 +111,34 @@ def predict_across(systems: Sequence[Attempts], seed: int) -> list[dict[str, Pre
 def _can_learn(attempts: Attempts) -> bool:
     if attempts.has_partial_scores:
         return False
-    has_signals, is_mixed = attempts.numbers.keys() & SIGNALS, np.ptp(attempts.correct * 1)
-    return bool(has_signals and is_mixed and attempts.groups.max() + 1 >= FOLDS)
+    has_signals = attempts.numbers.keys() & SIGNALS
+    is_mixed = len(np.unique(attempts.correct[attempts.unpruned])) > 1
+    groups = np.unique(attempts.spread(attempts.groups)[attempts.unpruned])
+    return bool(has_signals and is_mixed and len(groups) >= FOLDS)
 
 
 def _predict_together(
     systems: Sequence[Attempts], questions: np.ndarray, held_out: np.ndarray | None, seed: int
 ) -> list[dict[str, Prediction]]:
-    correct, tables = np.concatenate([one.correct for one in systems]), [*map(features, systems)]
-    owners = np.arange(len(systems)).repeat([len(one.correct) for one in systems])
+    """Without the pruned attempts, which are wrong because of the very signals that it reads."""
+    kept = np.concatenate([one.unpruned for one in systems])
+    correct = np.concatenate([one.correct for one in systems])[kept]
+    owners = np.arange(len(systems)).repeat([len(one.correct) for one in systems])[kept]
+    questions, held_out = questions[kept], None if held_out is None else held_out[kept]
+    tables = [features(one) for one in systems]
     tests = [test for _, test in held_out_splits(questions, held_out, seed=seed)]
     found: list[dict[str, Prediction]] = [{} for _ in systems]
     for name in tables[0]:
-        table = np.concatenate([one[name] for one in tables])
+        table = np.concatenate([one[name] for one in tables])[kept]
         chances = held_out_probabilities(table, correct, questions, held_out, seed=seed)
         for place in (place for place, one in enumerate(systems) if _can_learn(one)):
             own = owners == place
             ranks = _ranks_within([test[own] for test in tests if test[own].any()], chances[own])
             facts = correct[own], questions[own]
             quality = {"auroc": auroc(ranks, *facts), **calibration(chances[own], *facts)}
-            found[place][name] = Prediction(chances[own], quality)
+            of_all = np.zeros(len(systems[place].correct))
+            of_all[systems[place].unpruned] = chances[own]
+            found[place][name] = Prediction(of_all, quality)
     return found
 
 

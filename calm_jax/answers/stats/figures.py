@@ -45,7 +45,7 @@ def _shortfalls(attempts: Attempts) -> dict[str, float]:
         "missing_questions": attempts.missing,
         "unreadable_golds": attempts.unreadable_golds,
         "lost_attempts": attempts.lost,
-        "pruned": attempts.pruned,
+        "pruned": int(np.sum(~attempts.unpruned)),
         "partly_correct": int(np.count_nonzero(attempts.correct % 1)),
         "other_temperature": int(np.sum(fallbacks > 0)),
         "fallback_share": float(np.nan_to_num(fallbacks).mean()),
