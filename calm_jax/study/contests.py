@@ -17,6 +17,7 @@ class Contest(Result):
     second: str
     difference: Estimate
     verdict: str
+    by_vote: Estimate | None  # the difference by a majority vote, if their selectors differ
     accuracy: JsonObject  # the difference and the verdict for one attempt
     flips: dict[str, list[str]]  # the ids of the questions gained and lost
 
@@ -36,11 +37,14 @@ def compare_cells(first: Outcome, second: Outcome) -> Contest:
     scoring = ScoreSettings(tolerance=first.cell.settings.tolerance)
     found = comparison.compare(first.figures, second.figures, places, scoring)
     delivered = found["differences"]["delivered_from_all/returned"]
+    voted = found["differences"].get("delivered_from_all/majority")
+    select_alike = first.record["selector"] == second.record["selector"]
     return Contest(
         first=first.cell.name,
         second=second.cell.name,
         difference=delivered["difference"],
         verdict=delivered["verdict"],
+        by_vote=voted["difference"] if voted and not select_alike else None,
         accuracy=found["differences"]["accuracy"],
         flips=found["flips"],
     )

@@ -22,7 +22,7 @@ from calm_jax.cache.size import show_bytes
 from calm_jax.sample.bank import stored_rows
 from calm_jax.study.causes import CAUSES
 from calm_jax.study.cell import BANK
-from calm_jax.study.contests import Effect
+from calm_jax.study.contests import Contest, Effect
 from calm_jax.study.forecast import Forecast
 from calm_jax.study.outcome import Outcome
 from calm_jax.study.plots import COSTS, best_by_budget, draw_differences, draw_frontier, draw_map
@@ -34,6 +34,7 @@ FORMAT_VERSION = 1
 
 _FLIPS_SHOWN = 5  # of each kind, for a cell
 _TEXT_SHOWN = 1000  # characters
+_CONTEST = "Cell", "Less", "Delivered", "Verdict", "By a vote, if selectors differ"
 _SHORTFALLS = "Cut off, %", "Unread, %", "Blocks fell back, %", "Pruned, %"
 
 
@@ -243,11 +244,15 @@ def _contests(budget: Standing) -> TextTable:
     return TextTable(f"{best} against each rival", rows)
 
 
+def _delivered(contest: Contest) -> list[str]:
+    return [show_rate(contest.difference, "+"), contest.verdict, show_rate(contest.by_vote, "+")]
+
+
 def _effects(budget: Standing) -> TextTable:
     numbers = {outcome.cell.name: f"#{outcome.number}" for outcome in budget.outcomes}
-    rows = [["Cell", "Less", "Delivered", "Verdict", "One attempt", "Verdict", "Gained", "Lost"]]
+    rows = [[*_CONTEST, "One attempt", "Verdict", "Gained", "Lost"]]
     for effect in budget.effects:
-        delivered = show_rate(effect.difference, "+"), effect.verdict
+        delivered = _delivered(effect)
         one_attempt = show_rate(effect.accuracy["difference"], "+"), effect.accuracy["verdict"]
         counts = (str(len(ids)) for ids in effect.flips.values())
         rows.append([effect.first, numbers[effect.second], *delivered, *one_attempt, *counts])
@@ -265,10 +270,10 @@ def _causes(budget: Standing) -> TextTable:
 
 def _pruning(budget: Standing) -> TextTable:
     by_name = {outcome.cell.name: outcome for outcome in budget.outcomes}
-    rows = [["Cell", "Less", "Delivered", "Verdict", "Pruned, %", "Tokens, % of the other's"]]
+    rows = [[*_CONTEST, "Pruned, %", "Tokens, % of the other's"]]
     for contest in budget.pruning:
         pruned, whole = by_name[contest.first], by_name[contest.second]
-        delivered = show_rate(contest.difference, "+"), contest.verdict
+        delivered = _delivered(contest)
         share = f"{100 * pruned.shortfalls.pruned_share:.1f}"
         tokens = f"{100 * pruned.tokens / whole.tokens:.0f}"
         rows.append([contest.first, f"#{whole.number}", *delivered, share, tokens])

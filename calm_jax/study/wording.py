@@ -64,7 +64,8 @@ def shortfalls(shares: Shortfalls) -> list[str]:
         "{:.1%} of its blocks fell back, and so were drawn at another temperature than asked.",
         "{:.1%} of its attempts were pruned.",
     )
-    return [words.format(share) for words, share in zip(sentences, shares, strict=True) if share]
+    pairs = zip(sentences, shares, strict=True)
+    return [words.format(share) for words, share in pairs if round(share, 3)]
 
 
 def cut_off(of_all: float, of_best: float) -> str:
@@ -89,13 +90,20 @@ def effect(what: str, reference: str, result: Effect) -> str:
         said += (
             f" The main cause is {CAUSES[result.cause]}, at {_points(result.causes[result.cause])}."
         )
-    return said
+    return said + _by_vote(result)
 
 
 def pruning(what: str, result: Contest) -> str:
     """Of the pruning cell that did best on the tuning questions."""
     gave = f"{what} gave {_points(result.difference)} against the same without pruning"
-    return f"Pruning {_GAINS[result.verdict]}: {gave}."
+    return f"Pruning {_GAINS[result.verdict]}: {gave}.{_by_vote(result)}"
+
+
+def _by_vote(result: Contest) -> str:
+    """A few tuning questions may give one cell a poor selector, which then passes for an effect."""
+    if result.by_vote is None:
+        return ""
+    return f" They chose different selectors, and a vote in both gave {_points(result.by_vote)}."
 
 
 def rescue(first: str) -> str:

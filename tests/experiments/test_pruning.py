@@ -122,6 +122,19 @@ def test_pruned_attempts_do_not_flatter_the_learned_selectors(calm, tmp_path):
         assert predictor["auroc"] == pytest.approx(0.5, abs=0.07)
 
 
+def test_a_gain_that_comes_from_another_selector_is_shown_beside_that_of_a_vote(tmp_path):
+    def launch(_, cell, model, folder):
+        """The same attempts, whose confidence tells right from wrong only in the second cell."""
+        engine = scripted.Scripted(rate=0.3, rounds=1 if cell.kv == "exact" else 2)
+        return CellRun(cell, cell.open_task(), engine, folder, None, engine.clock).run()
+
+    settings = {"modes": "attempts", "kv": "exact,k4v2", "selectors": "majority,confidence"}
+    results = study(tmp_path, {"a": {}}, launch=launch, questions=100, **settings)
+    [effect] = results.budgets[0].effects
+    assert (effect.verdict, effect.by_vote.value) == ("better", 0)
+    assert "a vote in both gave +0.0 points" in results.recommendation().sentence
+
+
 def test_cells_of_different_versions_are_not_compared_in_silence(tmp_path):
     def launch(job, cell, *rest):
         return scripted.launch(job, cell, *rest) | {"machine": {"calm_jax": cell.labels["model"]}}
