@@ -159,9 +159,8 @@ def blocks_in(tokens: list[int], model: LanguageModel) -> int:
 def measured(output: Output, attempt: Attempt, window: int = WINDOW) -> Row:
     """The signals are over the attempt's tokens, which may end inside a block."""
     count, confidences = len(output.tokens), attempt.confidences
-    signals = {
-        x: each.ravel()[:count].mean(dtype=float) for x, each in attempt.draws.signals.items()
-    }
+    by_token = attempt.draws.signals
+    signals = {name: float(x.ravel()[:count].mean(dtype=float)) for name, x in by_token.items()}
     if confidences is not None:
         signals |= window_signals(confidences[:count], window)
     return {

@@ -10,7 +10,7 @@ from scipy import special
 from calm_jax.answers.banks.columns import PRUNED
 from calm_jax.answers.tasks.questions import Question
 from calm_jax.study.pruning import Pruner, threshold_that_keeps
-from calm_jax.study.question import QuestionRun, Replies
+from calm_jax.study.question import QuestionRun, Replies, Reply
 from calm_jax.study.settings import Procedure
 from calm_jax.text.columns import Row
 
@@ -89,7 +89,7 @@ def prune(engine: Engine, run: QuestionRun, procedure: Procedure) -> None:
 
 def tune_threshold(engine: Engine, tuning: Sequence[Question], procedure: Procedure) -> float:
     """From `warmup` whole attempts at each of the first tuning questions."""
-    finished = []
+    finished: list[Reply] = []
     for question in tuning[:_THRESHOLD_QUESTIONS]:
         engine.ask(question)
         for ended in _with_full_slots(engine, procedure.warmup):
