@@ -69,10 +69,14 @@ class ModulatedBlock(nnx.Module):
         return x + gate * self.down(jax.nn.silu(self.up(self.norm(x) * (1 + scale) + shift)))
 
 
+class Schedule(nnx.Variable[Array]):
+    """A sampler's embedded times. Loading computes them, so their last bits vary by machine."""
+
+
 class Denoiser(nnx.Module):
     """An MLP on a noisy latent, whose norms are modulated by the time and the backbone's state."""
 
-    _schedule: nnx.Variable[Array] | None = None
+    _schedule: Schedule | None = None
 
     def __init__(
         self, blocks: int, width: int, latent_size: int, outputs: int, *, rngs: nnx.Rngs
@@ -98,7 +102,7 @@ class Denoiser(nnx.Module):
 
     def with_schedule(self, times: np.ndarray, dtype: DTypeLike) -> Self:
         net = copy.copy(self)
-        net._schedule = nnx.Variable(jax.jit(lambda net: net.embed(times, dtype))(self))
+        net._schedule = Schedule(jax.jit(lambda net: net.embed(times, dtype))(self))
         return net
 
     def __call__(

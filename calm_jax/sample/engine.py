@@ -15,6 +15,7 @@ from calm_jax.cache.size import parse_bytes
 from calm_jax.decode.prompts import Prompts, continuing
 from calm_jax.decode.sampler import Sampler
 from calm_jax.errors import InputError
+from calm_jax.heads.denoiser import Schedule
 from calm_jax.io.load import Loaded, opened
 from calm_jax.models import LanguageModel
 from calm_jax.sample.bank import BankJob, DrawingCost, DrawnBank, Store, Wanted, stored_rows
@@ -78,12 +79,21 @@ class _Engine:
         has_fixed_limit = bool(job.begun) and "thinking_tokens" not in job.begun
         return may_think and not job.settings.max_new_tokens and not has_fixed_limit
 
+    def _weights(self) -> str:
+        """Their digest. A bank of release 2 keeps its own, which counted a head's `Schedule`."""
+        widened = self._job.settings.weight_dtype is None
+        digest = _digest(self._model, widened)
+        stored: str = self._job.begun.get("weights", digest)
+        if stored != digest and stored == _digest(self._model, widened, with_schedule=True):
+            return stored
+        return digest
+
     def _identity(self) -> JsonObject:
         settings, sampler = self._job.settings, self._decoding.sampler
         backbone = self._loaded.model.config.to_dict().get("backbone", {})
         identity = {
             "system": self._system,
-            "weights": _digest(self._model, widened=settings.weight_dtype is None),
+            "weights": self._weights(),
             # Users turn on YaRN in config.json, which changes no weight.
             "rotary": {key: backbone.get(key) for key in ("rope_theta", "rope_scaling", "yarn")},
             "tokenizer": self._loaded.tokenizer.fingerprint,
@@ -151,13 +161,15 @@ def _reads_tools(tokenizer: Tokenizer, chat: Chat) -> bool:
     return False
 
 
-def _digest(model: LanguageModel, widened: bool) -> str:
+def _digest(model: LanguageModel, widened: bool, with_schedule: bool = False) -> str:
     """The same wherever the model is stored, and different once it has trained further.
 
     If `widened`, matrices that stayed in bfloat16 count as the float32 ones that they equal.
     """
     digest = running_digest()
-    for node in jax.tree.leaves(model, is_leaf=is_packed):
+    for node in jax.tree.leaves(model, is_leaf=lambda n: is_packed(n) or isinstance(n, Schedule)):
+        if isinstance(node, Schedule) and not with_schedule:
+            continue
         if widened and isinstance(node, Bfloat16):
             node = (node if node.is_table else node.T).materialize()
         for array in jax.tree.leaves(in_tiles_of(0, jax.device_get(node))):

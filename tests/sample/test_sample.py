@@ -1,9 +1,11 @@
 import dataclasses
+import hashlib
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +16,10 @@ from helpers import hugging_face_folder, reference
 from scipy import special, stats
 
 from calm_jax import Tokenizer, load
+from calm_jax._store.digests import json_digest
 from calm_jax.answers.tasks.task import open_task
 from calm_jax.cache import ExactCache
+from calm_jax.heads.denoiser import Denoiser
 from calm_jax.sample.drawing import Decoding, draw_attempts
 from calm_jax.sample.judge import Judge
 from calm_jax.settings.tasks import Prompting
@@ -225,10 +229,33 @@ def test_bad_input(calm, folder, tmp_path, options, cause):
     assert cause in calm.refused(*arguments)
 
 
+def test_a_calm_bank_grows_on_a_machine_that_rounds_otherwise(calm, tmp_path, monkeypatch):
+    command = "sample", reference("release-1") / "calm", "--task", "addition", "--questions", 1
+    command += "--shots", 0, "--out", tmp_path / "bank.jsonl"
+    calm(*command, "--attempts", 1)
+    embed = Denoiser.embed
+    monkeypatch.setattr(Denoiser, "embed", lambda *given: jnp.nextafter(embed(*given), 1.0))
+    assert calm(*command, "--attempts", 2)["new_rows"] == 1
+
+
+def as_if_begun_on_this_machine(bank, model):
+    """The second release's digest of a flow head differs from one processor to another."""
+    arrays = jax.tree.leaves(load(model, for_decoding=True).model)
+    digest = hashlib.sha256(b"".join(np.asarray(array).tobytes() for array in arrays))
+    record = json.loads(bank.with_suffix(".jsonl.settings").read_text())
+    del record["sums"]
+    record["settings"]["weights"] = digest.hexdigest()[:12]
+    fingerprint = json_digest(record["settings"], 12)
+    bank.write_text(bank.read_text().replace(rows_of(bank)[0]["settings"], fingerprint))
+    record["bank"][1] = zlib.crc32(bank.read_bytes())
+    bank.with_suffix(".jsonl.settings").write_text(json.dumps(record))
+
+
 def test_a_calm_bank_of_the_second_release_grows_and_one_of_the_first_does_not(calm, tmp_path):
     bank = shutil.copytree(reference("release-2") / "bank", tmp_path / "bank") / "calm.jsonl"
     command = "sample", reference("release-1") / "calm", "--task", "addition", "--out", bank
     command += "--questions", 1, "--shots", 0, "--temperature", 0.5, "--candidates", 3
+    as_if_begun_on_this_machine(bank, command[1])
     assert calm(*command, "--attempts", 2)["new_rows"] == 1
     assert len({row["settings"] for row in rows_of(bank)}) == 1
     assert "by_token was None" in calm.refused(*command, "--attempts", 3, "--by-token")
