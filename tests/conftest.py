@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -67,6 +68,8 @@ class Command:
 def pytest_configure(config):
     """Compiled programs are kept from run to run, apart from the user's own."""
     if not hasattr(config, "workerinput"):
+        # A shell's background job ignores Ctrl-C, and a test's server would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["XDG_CACHE_HOME"] = folder.name
